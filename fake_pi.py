@@ -7,6 +7,9 @@ each `ModelRequest` to a step, which is a dictionary with any of these keys:
     text, thinking    what the model writes
     tools             its tool calls, as [name, arguments] pairs
     tokens            the input tokens that it reports
+    cached_tokens     how many of those were read from the prompt cache
+    finish_reason     why the reply ended, such as "length"
+    delay             the seconds before it responds
     error, status     an HTTP error, instead of a reply
 
 `fake_pi.py FAULT COMMAND STATE_FILE pi ARGUMENTS` runs the real pi behind a proxy that injects a
@@ -35,7 +38,8 @@ type Json = dict[str, Any]
 
 # === Scripted model ===============================================================================
 
-PRICES = {"input": 10, "output": 50, "cacheRead": 0, "cacheWrite": 0}  # Dollars per million.
+PRICES = {"input": 10, "output": 50, "cacheRead": 1, "cacheWrite": 0}  # Dollars per million.
+PRICE_FACTORS = {"model": 1, "free": 0, "cheap": 0.2, "thinker": 1}  # By model id.
 INPUT_TOKENS = 900
 OUTPUT_TOKENS = 100
 
@@ -45,9 +49,8 @@ def run_bash(command: str, **fields: Any) -> Json:
 
 
 def decide(decision: str, summary: str = "Summary", **arguments: Any) -> Json:
-    fields: Json = {
-        key: arguments.pop(key) for key in ("when", "times", "tokens") if key in arguments
-    }
+    step_keys = arguments.keys() & {"when", "model", "times", "tokens"}
+    fields: Json = {key: arguments.pop(key) for key in step_keys}
     arguments = {"decision": decision, "summary": summary, "evidence": "Evidence", **arguments}
     return {"tools": [["loop_decision", arguments]], **fields}
 
@@ -62,6 +65,10 @@ class ModelRequest:
     body: Json
     size: int
     time: float = field(default_factory=time.time)
+
+    @property
+    def model(self) -> str:
+        return str(self.body["model"])
 
     @property
     def user_messages(self) -> list[str]:
@@ -98,7 +105,8 @@ class Script:
     """Replies with the first unused step that applies; by default, works and then completes.
 
     A step applies `times` times (once by default) to the agent's requests. With `when`, it applies
-    only to the task that contains that text, or to a "review" or a "compaction".
+    only to the task that contains that text, or to a "review" or a "compaction". With `model`, it
+    applies only to the model with that id.
     """
 
     def __init__(self, *steps: Json) -> None:
@@ -108,9 +116,8 @@ class Script:
         kind = "review" if request.is_review else "" if request.tools else "compaction"
         for step in self.steps:
             is_special = kind or step["when"] in ("review", "compaction")
-            if step["times"] and (
-                step["when"] == kind if is_special else step["when"] in request.task
-            ):
+            is_match = step["when"] == kind if is_special else step["when"] in request.task
+            if is_match and step["times"] and step.get("model") in (None, request.model):
                 step["times"] -= 1
                 return step
         if kind == "compaction":
@@ -146,26 +153,32 @@ def stream_openai_events(step: Json) -> Iterator[Json]:
     ]
     delta = {"reasoning_content": step.get("thinking", ""), "content": step.get("text", "")}
     yield {"choices": [{"index": 0, "delta": delta | {"tool_calls": calls}}]}
+    finish_reason = step.get("finish_reason", "tool_calls" if calls else "stop")
     yield {
-        "choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls" if calls else "stop"}],
+        "choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}],
         "usage": {
             "prompt_tokens": step.get("tokens", INPUT_TOKENS),
+            "prompt_tokens_details": {"cached_tokens": step.get("cached_tokens", 0)},
             "completion_tokens": OUTPUT_TOKENS,
         },
     }
 
 
 def stream_anthropic_events(step: Json) -> Iterator[Json]:
-    """Only steps with tool calls are supported."""
+    """A step's text is not supported, except as the explanation of a `finish_reason`."""
     usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
     yield {"type": "message_start", "message": {"id": uuid.uuid4().hex, "usage": usage}}
-    for index, (name, arguments) in enumerate(step["tools"]):
+    for index, (name, arguments) in enumerate(step.get("tools", [])):
         block = {"type": "tool_use", "id": uuid.uuid4().hex, "name": name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
         yield {"type": "content_block_start", "index": index, "content_block": block}
         yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": usage}
+    ending = {
+        "stop_reason": step.get("finish_reason", "tool_use"),
+        "stop_details": {"explanation": step.get("text")},
+    }
+    yield {"type": "message_delta", "delta": ending, "usage": usage}
     yield {"type": "message_stop"}
 
 
@@ -184,8 +197,13 @@ class ModelServer(ThreadingHTTPServer):
         """Make "scripted/model" the default of the pi whose home directory is `home`."""
         url = f"http://127.0.0.1:{self.server_port}"
         models = [
-            {"id": "model", "contextWindow": 200_000, "cost": PRICES},
-            {"id": "free", "contextWindow": 200_000, "cost": dict.fromkeys(PRICES, 0)},
+            {
+                "id": name,
+                "contextWindow": 200_000,
+                "reasoning": name == "thinker",
+                "cost": {kind: price * factor for kind, price in PRICES.items()},
+            }
+            for name, factor in PRICE_FACTORS.items()
         ]
         openai = {"baseUrl": f"{url}/v1", "api": "openai-completions", "apiKey": "none"}
         providers = {
@@ -217,6 +235,7 @@ class ModelHandler(BaseHTTPRequestHandler):
         request = ModelRequest(json.loads(data), len(data))
         self.server.requests.append(request)
         step = self.server.reply(request)
+        time.sleep(step.get("delay", 0))
         if "error" in step:
             body = json.dumps({"error": {"message": step["error"]}})
         elif "/messages" in self.path:
