@@ -14,6 +14,7 @@ Every test that uses the `project` fixture also fails if it leaves a process run
 """
 
 import ast
+import base64
 import fcntl
 import json
 import os
@@ -68,6 +69,19 @@ def get_shifted_time():
     return real_time() + (float(os.readlink("../shift")) if os.path.islink("../shift") else 0)
 time.time = get_shifted_time
 """
+
+EXIT_SUCCESS = 0
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_BLOCKED = 3
+EXIT_LIMIT = 4  # duration_limit, iteration_limit, cost_limit, token_limit
+EXIT_ERROR = 5  # protocol_error, stalled, agent_error
+EXIT_PAUSED = 6  # paused, forked
+EXIT_STOPPED = 6
+EXIT_CRASHED = 70  # interrupted, without a signal
+EXIT_SIGHUP = 128 + signal.SIGHUP
+EXIT_SIGINT = 128 + signal.SIGINT
+EXIT_SIGTERM = 128 + signal.SIGTERM
 
 parametrize = pytest.mark.parametrize
 
@@ -3351,33 +3365,54 @@ def load_fixture(project, name):
         project.write("../export", fixture["git"])
         project.shell("git init -qb main")
         project.shell("git fast-import --quiet < ../export; git reset -q")
+    if "tree_pack" in fixture:
+        (project.root / "trees.pack").write_bytes(base64.b64decode(fixture["tree_pack"]))
+        project.shell("git unpack-objects -q < ../trees.pack")
+    for ref, object_id in fixture.get("refs", {}).items():
+        project.shell(f"git update-ref {ref} {object_id}")  # It fails if the import changed the id.
     for path, text in fixture["files"].items():
         project.write(f"../{path}", text)
     (project.directory / ".piloop").chmod(0o700)
     return fixture
 
 
-@parametrize("version", [1, 2])
+def read_report_before_and_after_migration(project):
+    """Return `report --json` from the stored format, and again after a command rewrote it."""
+    before = json.loads(project.run("report", "--json"))
+    project.run("update", "--poll-interval", 31)
+    return before, json.loads(project.run("report", "--json"))
+
+
+@parametrize("version", [1, 2, 3])
 class TestMigration:
-    @parametrize("scenario", ["paused", "killed", "goal"])
-    def test_status_and_report_give_the_same_facts(self, project, version, scenario):
-        fixture = load_fixture(project, f"{version}-{scenario}")
-        for _ in "stored in the old format", "rewritten in the new format":
-            report = json.loads(project.run("report", "--json"))
-            if scenario == "killed":
-                report["summary"] = fixture["report"]["summary"]  # It is generated when read.
-            if (version, scenario) == (1, "paused"):  # The last summary is now with its task.
-                fixture["report"]["tasks"][-1]["summary"] = report["tasks"][-1]["summary"]
-                assert report["tasks"][-1]["summary"].endswith("not accepted: Added gamma")
-            assert report == fixture["report"]
-            project.run("update", "--poll-interval", 31)
+    def test_report_of_a_paused_plan_is_unchanged(self, project, version):
+        expected = load_fixture(project, f"{version}-paused")["report"]
+        reports = read_report_before_and_after_migration(project)
+        if version == 1:  # It has no records, so the migration may add a label to its last summary.
+            del expected["tasks"][-1]["summary"]
+            for report in reports:
+                assert report["tasks"][-1].pop("summary").endswith("not accepted: Added gamma")
+        assert reports == (expected, expected)
+
+    def test_report_of_a_blocked_goal_is_unchanged(self, project, version):
+        expected = load_fixture(project, f"{version}-goal")["report"]
+        before, after = read_report_before_and_after_migration(project)
+        assert before == expected
+        assert after == expected
+
+    def test_report_of_a_killed_loop_is_unchanged(self, project, version):
+        expected = load_fixture(project, f"{version}-killed")["report"]
+        del expected["summary"]  # It is not stored: each release has its own wording.
+        for report in read_report_before_and_after_migration(project):
+            assert "killed" in report.pop("summary")
+            assert report == expected
 
     def test_doctor_leaves_the_old_format_unchanged(self, project, version):
         files = load_fixture(project, f"{version}-paused")["files"]
         project.run("doctor")
-        for name in "state.json", "records.jsonl":
-            text = project.read(f".piloop/{name}")
-            assert text == files.get(f"project/.piloop/{name}", text)
+        assert project.read(".piloop/state.json") == files["project/.piloop/state.json"]
+        if version > 1:  # Format 1 has no records.
+            assert project.read(".piloop/records.jsonl") == files["project/.piloop/records.jsonl"]
 
     def test_paused_plan_resumes(self, project, version):
         load_fixture(project, f"{version}-paused")
@@ -3388,7 +3423,7 @@ class TestMigration:
         if version == 1:
             project.write("PLAN.md", re.sub(r"BLOCKED[^]]*", " ", project.read("PLAN.md")))
         project.run("resume", "--retry-blocked")
-        if version == 2:
+        if version >= 2:
             for expected in "Which port?", "piloop/beta", "Delivered note", "Agent note":
                 assert expected in project.prompts[-1]
         assert set(project.markers) == {"x"} and "Gamma" in project.list_subjects()
@@ -3414,6 +3449,50 @@ class TestMigration:
         orphan = subprocess.Popen(["sleep", "600"], env=project.environment | {"PILOOP_RUN": tag})
         project.run("stop")
         assert orphan.wait(10) == -signal.SIGTERM
+
+
+class TestMigrationOfFormat3:
+    def test_backup_branch_and_commits_keep_their_ids(self, project):
+        refs = load_fixture(project, "3-paused")["refs"]
+        project.run("resume", "--max-iterations", 20, code=EXIT_BLOCKED)
+        assert project.shell("git rev-parse piloop/beta").strip() == refs["refs/heads/piloop/beta"]
+        assert refs["refs/heads/main"] in project.shell("git rev-list HEAD").split()
+        assert project.read_tree().keys() == {"PLAN.md", "old", "alpha", "gamma", "work.txt"}
+
+    def test_rollback_removes_only_the_changes_from_before_the_pause(self, project):
+        load_fixture(project, "3-paused")
+        project.write("mine", "Written during the pause\n")
+        project.prepare(None, decide("block", when="Gamma"))
+        project.run("resume", "--max-iterations", 4, code=EXIT_LIMIT)
+        assert "gamma" in project.read_tree("piloop/gamma")
+        assert not (project.directory / "gamma").exists()
+        assert project.read("mine") == "Written during the pause\n"
+
+    def test_commit_without_a_record_is_neither_skipped_nor_repeated(self, project):
+        commit = load_fixture(project, "3-committed")["refs"]["refs/heads/main"]
+        project.run("resume")
+        assert {request.task for request in project.requests} == {"- [ ] Beta"}
+        assert project.markers == ["x", "x"]
+        assert project.shell("git rev-parse HEAD~").strip() == commit
+        alpha, _ = project.get_report_tasks()
+        assert alpha["commit"] == commit
+        assert alpha["summary"] == "Added alpha"
+        assert alpha["files"] == ["alpha"]
+
+    @pytest.mark.xfail(
+        strict=True, raises=AssertionError, reason="release 3.0 restores the plan after a crash"
+    )
+    def test_tasks_closed_before_a_crash_are_listed_instead_of_restored(self, project):
+        load_fixture(project, "3-guarded")
+        assert project.markers == ["x", "x", "x"]
+        project.run("resume", code=EXIT_BLOCKED)
+        assert {request.task for request in project.requests} == {"- [ ] Task 01."}
+        assert project.markers == ["x", "x", "x"]
+        evidence = project.get_status()["evidence"]["text"]
+        assert "Task 02." in evidence
+        assert "Task 03." in evidence
+        project.run("resume")
+        assert project.get_status()["status"] == "completed"
 
 
 # === Simulation ===================================================================================
