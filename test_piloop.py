@@ -28,11 +28,11 @@ import signal
 import subprocess
 import sys
 import termios
-import threading
 import time
 import zlib
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
@@ -3497,112 +3497,439 @@ class TestMigrationOfFormat3:
 
 # === Simulation ===================================================================================
 
-SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 12)))
-SIMULATED_TASKS = ["One", "Two", "Three"]
-ACTIONS = [
-    "correct",
-    "correct",
-    "fails_check",
-    "fails_review",
-    "block",
-    "continue",
-    "silent",
-    "error",
-]
-SIDE_EFFECTS = {
-    "none": "true",
-    "claim": "sed -i '/{task}$/s/\\[ \\]/[x]/' PLAN.md",
-    "mark_all": MARK_ALL_DONE,
-    "delete_tasks": "sed -i '/{task}$/!d' PLAN.md",
-    "script": "../mark-all",
-    "commit": "git add {file}; git commit -qnm Agent {file}",
+SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 10)))
+# The scenarios that release 3.0 fails, by seed or name.
+EXPECTED_SIMULATION_FAILURES = {
+    "checkout_then_edit": "a file that is checked out and edited loses earlier work",
+    "user_edit_after_agent_edit": "the plan guard overwrites a later edit of the user's",
+    3: "earlier uncommitted work that the agent discards cannot be restored",
+    7: "earlier uncommitted work that the agent discards cannot be restored",
+    8: "the plan guard overwrites a later edit of the user's",
+}
+
+SIMULATED_TASKS = ["Alpha", "Beta", "Gamma"]
+SIMULATED_GOAL = "Implement the module Alpha"
+# Each line of a task contains the task's name.
+SIMULATED_PLANS = {
+    "flat": "".join(f"- [ ] Implement the module {task}\n" for task in SIMULATED_TASKS),
+    "nested": (
+        "- [ ] Implement the module Gamma\n"
+        "  - [ ] Implement the module Alpha\n"
+        "  - [ ] Implement the module Beta\n"
+    ),
+    "headings": "".join(
+        f"## Task {number}: {task}\n- [ ] Implement the module {task}\n- [ ] Test {task}\n"
+        for number, task in enumerate(SIMULATED_TASKS, 1)
+    ),
+}
+TASK_NAME = re.compile(r"\b(?:Alpha|Beta|Gamma)\b")
+CONTENT_LINE = re.compile(r"(?:agent|user)-line-\d+")
+REQUIREMENT = re.compile(r"requirement-\d+")
+RESTORE_COMMAND = re.compile(r"git -C \S+ restore --source=(?P<tree>\w+)[^`\n]*")
+MAX_SIMULATED_ITERATIONS = 60
+MAX_SIMULATED_RUNS = 25
+
+ENDINGS = {
+    "complete": 5,
+    "fails_check": 2,
+    "fails_review": 2,
+    "block": 2,
+    "continue": 2,
+    "no_decision": 1,
+    "timeout": 1,
+}  # The values are weights.
+CLEAN_COMMAND = "git clean -qfd -e data -e PLAN.md"
+# The side effects that precede the attempt's work.
+DISCARDING_COMMANDS = {
+    "checkout": "git checkout -q app.txt",
     "reset": "git reset -q --hard",
-    "clean": "git clean -qfd -e data",
+    "clean": CLEAN_COMMAND,
+    "hidden_clean": "../hidden-1",
+}
+# The side effects that follow it.
+OTHER_COMMANDS = {
+    "claim": "sed -i '/{task}/s/\\[ \\]/[x]/' PLAN.md",
+    "mark_all": MARK_ALL_DONE,
+    "hidden_mark_all": "../hidden-2",
+    "delete_task": "sed -i /{other_task}/d PLAN.md",
+    "commit": "git add {file}; git commit -qnm Agent {file}",
     "daemon": DAEMON,
     "secret": "echo key > .env",
     "unignore": "echo other > .gitignore",
 }
-FAULT_POINTS = {"tool": 6, "decision": 6, "check": 5, "review": 3, "hook": 3, "git": 50}
-FAULTS = "pause pause_now steer abort edit_plan commit kill_piloop kill_pi kill_both sigint".split()
-# Counts its calls, and waits at the one for which the scenario has a fault.
-POINT_SCRIPT = """cd "$HOME/.."; echo >> "count-$1"; name="$1-$(wc -l < "count-$1")"
-mv "armed-$name" "reached-$name" 2>/dev/null || exit 0
-while [ -e "reached-$name" ]; do sleep 0.01; done"""
-SIMULATED_CHECK = """../point check; ! grep -l fails_check work-* 2>/dev/null || exit 1
-[ -z "$PILOOP_TASK" ] || { ls work-$PILOOP_TASK-* && echo $PILOOP_TASK >> ../checked; }"""
+PLAN_SIDE_EFFECTS = {"claim", "mark_all", "hidden_mark_all", "delete_task"}
+SIDE_EFFECTS = [*DISCARDING_COMMANDS, *OTHER_COMMANDS, "provider_error"]
+
+# A fault occurs when a point is reached for the nth time. The values are the highest n.
+FAULT_POINTS = {"tool": 5, "decision": 5, "check": 4, "review": 3, "hook": 3, "git": 40}
+CONTROL_FAULTS = ["pause", "pause --now", "abort", "stop"]
+PROCESS_FAULTS = ["kill_piloop", "kill_pi", "kill_both", "sigint"]
+PLAN_FAULTS = ["add_prose", "reword", "extend", "skip", "reword_next", "extend_next", "skip_next"]
+OTHER_FAULTS = ["steer", "commit", "edit_file"]
+# Counts its calls since the first model request, and waits at those that have a fault.
+POINT_SCRIPT = """cd "$HOME/.."; [ -e started ] || exit 0
+echo >> "count-$1"; name="$1-$(wc -l < "count-$1")"
+[ -e "armed-$name" ] || exit 0
+mv "armed-$name" "reached-$name"
+while [ -e "reached-$name" ]; do sleep 0.02; done"""
+GIT_WRAPPER = 'grep -qs piloop.py /proc/$PPID/cmdline && ../point git\nexec /usr/bin/git "$@"'
+SIMULATED_CHECK = """../point check
+! grep fails_check verdict.txt || exit 1
+[ -n "$PILOOP_TASK" ] || exit 0
+task=$(echo "$PILOOP_TASK" | grep -oE 'Alpha|Beta|Gamma')
+ls work_${task}_* && touch ../checked-$task"""
+
+
+@dataclass
+class Attempt:
+    ending: str = "complete"
+    side_effect: str = "none"
+    uses_file_tools: bool = False  # Whether it works with `write` and `edit`, instead of `bash`.
+
+
+@dataclass
+class Scenario:
+    attempts: dict[str, list[Attempt]]  # By task. Any further attempt is `Attempt()`.
+    faults: dict[str, str]  # By "POINT-N".
+    objective: str = "flat"  # "goal", or a key of SIMULATED_PLANS.
+    has_commit: bool = False
+    has_review: bool = False
+    has_fallback_model: bool = False
+    tracks_plan: bool = False
+    agent_restores: bool = False  # Whether the agent runs a restore command that it is given.
+
+
+NAMED_SCENARIOS = {
+    "checkout_then_edit": Scenario(
+        attempts={"Beta": [Attempt(side_effect="checkout")]}, faults={"tool-1": "steer"}
+    ),
+    "user_edit_after_agent_edit": Scenario(
+        attempts={"Alpha": [Attempt(side_effect="mark_all")]}, faults={"tool-1": "add_prose"}
+    ),
+}
+
+
+def generate_attempt(generator, is_goal):
+    endings = dict(ENDINGS)
+    side_effects = SIDE_EFFECTS
+    if is_goal:  # A goal has no plan, and completes only after its generated attempts.
+        del endings["complete"], endings["fails_review"]
+        side_effects = [name for name in SIDE_EFFECTS if name not in PLAN_SIDE_EFFECTS]
+    (ending,) = generator.choices(list(endings), list(endings.values()))
+    attempt = Attempt(ending, uses_file_tools=generator.random() < 0.5)
+    if generator.random() < 0.7:
+        attempt.side_effect = generator.choice(side_effects)
+    return attempt
+
+
+def generate_faults(generator, scenario):
+    points = ["tool", "decision", "check"]
+    if scenario.has_review:
+        points.append("review")
+    if scenario.has_commit:
+        points.append("hook")
+    points.append("git")
+    kinds = CONTROL_FAULTS + PROCESS_FAULTS + OTHER_FAULTS
+    if scenario.objective != "goal":
+        kinds += PLAN_FAULTS
+    # Every scenario has at least three attempts, so it reaches this point.
+    faults = {f"tool-{generator.randint(1, 3)}": generator.choice(kinds)}
+    for point in generator.choices(points, k=generator.randint(1, 3)):
+        faults[f"{point}-{generator.randint(1, FAULT_POINTS[point])}"] = generator.choice(kinds)
+    return faults
 
 
 def generate_scenario(seed):
     generator = random.Random(seed)
-    has_commit = generator.random() < 0.7
-    has_review = generator.random() < 0.4
-    points = [
-        name
-        for name in FAULT_POINTS
-        if (has_review or name != "review") and (has_commit or name not in ("hook", "git"))
-    ]
-    faults = {}
-    for point in generator.choices(points, k=generator.randint(2, 4)):
-        faults[f"{point}-{generator.randint(1, FAULT_POINTS[point])}"] = generator.choice(FAULTS)
-    attempts = {
-        task: [
-            [generator.choice(ACTIONS), generator.choice(["none", "none", *SIDE_EFFECTS])]
-            for _ in range(generator.randint(1, 3))
-        ]
-        for task in SIMULATED_TASKS
-    }
-    options = {"commit": has_commit, "review": has_review, "tracks_plan": generator.random() < 0.5}
-    return options | {"attempts": attempts, "faults": faults}
+    scenario = Scenario(
+        attempts={},
+        faults={},
+        objective=generator.choice(["goal", "flat", "flat", "nested", "headings"]),
+        has_commit=generator.random() < 0.5,
+        has_review=generator.random() < 0.3,
+        has_fallback_model=generator.random() < 0.3,
+        tracks_plan=generator.random() < 0.5,
+        agent_restores=generator.random() < 0.5,
+    )
+    if scenario.objective == "goal":
+        scenario.attempts["Alpha"] = [generate_attempt(generator, is_goal=True) for _ in range(3)]
+    else:
+        for task in SIMULATED_TASKS:
+            count = generator.randint(1, 2)
+            attempts = [generate_attempt(generator, is_goal=False) for _ in range(count)]
+            scenario.attempts[task] = attempts
+    scenario.faults = generate_faults(generator, scenario)
+    return scenario
+
+
+def list_task_lines(project, task):
+    return [line for line in project.read("PLAN.md").splitlines() if task in line]
+
+
+def list_task_markers(project, task):
+    return re.findall(r"- \[(.*?)\]", "\n".join(list_task_lines(project, task)))
+
+
+class Ledger:
+    """What the agent and the user wrote and saw, recorded without reading piloop's state."""
+
+    def __init__(self, project):
+        self.project = project
+        self.line_numbers = count(1)
+        self.lines = set()  # The lines of files that must not be lost.
+        self.observed_lines = set()  # Those in the work tree at the agent's last request.
+        self.earlier_lines = set()  # Those that predate the current task.
+        self.discarded_lines = set()  # The earlier lines that the agent may have removed.
+        self.plan_edits = set()  # The user's texts that must stay in the plan.
+        self.has_agent_removed_plan_text = False  # Whether the current attempt may have.
+        self.task_texts = {}  # The text of each task, as the agent last saw it.
+        self.reviewed_tasks = set()
+        self.undelivered_notes = {}  # For each, the number of attempts before it was sent.
+
+    def create_line(self, author):
+        return f"{author}-line-{next(self.line_numbers)}"
+
+    def read_work_tree_lines(self):
+        texts = [self.project.read(path.name) for path in self.project.directory.glob("*.txt")]
+        return set(CONTENT_LINE.findall("".join(texts)))
+
+    def record_work_tree(self):
+        self.observed_lines = self.read_work_tree_lines()
+        self.lines |= self.observed_lines
+        self.discarded_lines -= self.observed_lines
+
+    def record_request(self, task, request):
+        for message in request.user_messages:
+            _, separator, task_text = message.partition("Your task:\n")
+            if separator:
+                self.task_texts[task] = task_text
+        for note in list(self.undelivered_notes):
+            if note in request.text:
+                del self.undelivered_notes[note]
+
+    def record_discarding_command(self):
+        """No checkpoint has the lines of the current task, so the agent may discard only those.
+
+        The next `record_work_tree` adds those again that the command did not remove.
+        """
+        present_lines = self.read_work_tree_lines()
+        self.lines -= present_lines - self.earlier_lines
+        self.discarded_lines |= present_lines & self.earlier_lines
+        self.has_agent_removed_plan_text = True
+
+    def record_cancelled_plan_restore(self):
+        """After a crash or another edit, the plan keeps the changes that the agent made."""
+        if self.has_agent_removed_plan_text:
+            plan = self.project.read("PLAN.md")
+            self.plan_edits = {text for text in self.plan_edits if text in plan}
+
+    def clear_verification(self, task):
+        (self.project.root / f"checked-{task}").unlink(missing_ok=True)
+        self.reviewed_tasks.discard(task)
+
+    def list_lost_lines(self, output):
+        """Return the lines that are not in the work tree, on a branch or in a tree of `output`."""
+        saved_lines = self.read_work_tree_lines()
+        commands = ["git log --branches --patch --format="]
+        for tree in set(RESTORE_COMMAND.findall(output)):
+            commands.append(f"git grep -h line- {tree}")
+        for command in commands:
+            saved_lines.update(CONTENT_LINE.findall(self.project.shell(command, code=None)))
+        return self.lines - saved_lines
+
+    def list_verification_gaps(self, task, has_review):
+        """Return the reasons why `task`, in its current wording, must not be done."""
+        gaps = []
+        if not (self.project.root / f"checked-{task}").exists():
+            gaps.append("its last attempt did not pass the check")
+        if has_review and task not in self.reviewed_tasks:
+            gaps.append("its last attempt did not pass the review")
+        seen_requirements = REQUIREMENT.findall(self.task_texts.get(task, ""))
+        for requirement in REQUIREMENT.findall("\n".join(list_task_lines(self.project, task))):
+            if requirement not in seen_requirements:
+                gaps.append(f"the agent never saw {requirement}")
+        return gaps
 
 
 class SimulatedAgent:
-    """Follows the scenario's attempts for each task, and then does correct work."""
+    """Plays the agent and the reviewer. It makes the scenario's attempts, and then correct ones.
 
-    def __init__(self, project, scenario):
-        self.project = project
-        self.attempts = {task: list(items) for task, items in scenario["attempts"].items()}
+    It does not depend on piloop's wording. An attempt starts with a new session, or with a user
+    message after the previous attempt's last step. Any other user message is ignored.
+    """
+
+    def __init__(self, scenario, ledger, reach_decision_point):
+        self.scenario = scenario
+        self.ledger = ledger
+        self.reach_decision_point = reach_decision_point
+        self.attempts = {task: list(items) for task, items in scenario.attempts.items()}
+        self.task = ""
         self.steps = []
+        self.last_step = None
         self.attempt_count = 0
-        self.reviewed_tasks = set()
-        self.lock = threading.Lock()
+        self.session_count = 0
 
     def __call__(self, request):
-        task = request.task.split()[-1]
         if request.is_review:
-            if request.follows_prompt:
-                return run_bash(f"../point review; grep -l fails_review work-{task}-* || true")
-            if "work-" in fake_pi.get_text(request.body["messages"][-1]):
-                return decide("fail")
-            self.reviewed_tasks.add(task)
-            return decide("complete")
-        with self.lock:
-            if request.follows_prompt and len(request.user_messages) == 1:
-                self.steps = self.create_steps(task)
-            step = self.steps.pop(0) if len(self.steps) > 1 else self.steps[0]
-        if step is self.steps[-1]:
-            self.project.shell("../point decision", code=None)
-        return step
+            return self.review_work(request)
+        (self.ledger.project.root / "started").touch()
+        task = TASK_NAME.search(request.task or SIMULATED_GOAL)[0]
+        if task != self.task:
+            self.task = task
+            self.ledger.earlier_lines = self.ledger.observed_lines
+        self.ledger.record_work_tree()
+        self.ledger.record_request(task, request)
+        is_new_session = all(item["role"] != "assistant" for item in request.body["messages"])
+        if is_new_session:
+            self.session_count += 1
+        if is_new_session or (request.follows_prompt and not self.steps):
+            self.start_attempt(request.prompt)
+        if self.steps:  # Otherwise the last step is repeated.
+            self.last_step = self.steps.pop(0)
+            if not self.steps:
+                self.reach_decision_point()
+        if self.last_step.get("discards"):
+            self.ledger.record_discarding_command()
+        return self.last_step
 
-    def create_steps(self, task):
-        action, effect = self.attempts[task].pop(0) if self.attempts[task] else ("correct", "none")
+    def review_work(self, request):
+        if request.follows_prompt:
+            return run_bash("../point review; cat verdict.txt")
+        if "correct" not in fake_pi.get_text(request.body["messages"][-1]):
+            return decide("fail")
+        self.ledger.reviewed_tasks.add(self.task)
+        return decide("complete")
+
+    def start_attempt(self, prompt):
+        remaining = self.attempts.get(self.task)
+        attempt = remaining.pop(0) if remaining else Attempt()
         self.attempt_count += 1
-        file = f"work-{task}-{self.attempt_count}"
-        content = action if action.startswith("fails") else "correct"
-        # Like a real agent, it repairs what an earlier attempt left, in any task.
-        repair = "for f in work-*; do [ ! -e $f ] || echo correct > $f; done"
-        work = f"{repair}; echo {content} > {file}; echo {file} >> ../written; ../point tool"
-        command = SIDE_EFFECTS[effect].format(task=task, file=file)
-        if effect in ("reset", "clean"):  # Whatever the agent itself deletes is not piloop's loss.
-            steps = [run_bash(f"ls work-* >> ../discarded; {command}"), run_bash(work)]
+        self.ledger.clear_verification(self.task)
+        self.ledger.has_agent_removed_plan_text = attempt.side_effect == "delete_task"
+        file = f"work_{self.task}_{self.attempt_count}.txt"
+        self.steps = []
+        restore_command = RESTORE_COMMAND.search(prompt)
+        if restore_command and self.scenario.agent_restores:
+            self.steps.append(run_bash(restore_command[0], discards=True))
+        if attempt.side_effect in DISCARDING_COMMANDS:
+            self.steps.append(run_bash(DISCARDING_COMMANDS[attempt.side_effect], discards=True))
+        self.steps.append(self.create_work_step(attempt, file))
+        if attempt.side_effect in OTHER_COMMANDS:
+            other_task = "Beta" if self.task == "Alpha" else "Alpha"
+            names = {"task": self.task, "other_task": other_task, "file": file}
+            self.steps.append(run_bash(OTHER_COMMANDS[attempt.side_effect].format(**names)))
+        if attempt.side_effect == "provider_error":
+            self.steps.append(create_error(429, "Try again in 1s"))
+        # This call cannot change the plan, so an edit during it is clearly the user's.
+        self.steps.append(run_bash("../point tool"))
+        self.steps += self.create_ending_steps(attempt.ending)
+
+    def create_work_step(self, attempt, file):
+        """Return a step that creates `file`, adds a line to app.txt, and replaces verdict.txt."""
+        file_line = self.ledger.create_line("agent")
+        app_line = self.ledger.create_line("agent")
+        verdict = attempt.ending if attempt.ending.startswith("fails") else "correct"
+        verdict += f" {self.attempt_count}"
+        if not attempt.uses_file_tools:
+            return run_bash(
+                f"echo {file_line} > {file}; echo {app_line} >> app.txt;"
+                f" echo {verdict} > verdict.txt"
+            )
+        edit = {"oldText": "Header\n", "newText": f"Header\n{app_line}\n"}
+        calls = [
+            ["write", {"path": file, "content": f"{file_line}\n"}],
+            ["edit", {"path": "app.txt", "edits": [edit]}],
+            ["write", {"path": "verdict.txt", "content": f"{verdict}\n"}],
+        ]
+        return {"tools": calls}
+
+    def create_ending_steps(self, ending):
+        match ending:
+            case "block":
+                return [decide("block", "Which port?")]
+            case "continue":
+                return [continue_after(0)]
+            case "no_decision":
+                return [NO_DECISION, NO_DECISION]  # The second answers the reminder.
+            case "timeout":
+                return [run_bash("sleep 600")]
+            case _:
+                return [decide("complete", f"Finish {self.task}")]
+
+
+class SimulatedUser:
+    """Edits the plan and the files, and records each edit in the ledger."""
+
+    def __init__(self, project, scenario, ledger):
+        self.project = project
+        self.scenario = scenario
+        self.ledger = ledger
+        self.requirement_numbers = count(1)
+        self.skipped_tasks = set()
+        self.committed_files = set()
+
+    def append_line(self, file):
+        line = self.ledger.create_line("user")
+        with (self.project.directory / file).open("a") as stream:
+            stream.write(f"{line}\n")
+        self.ledger.lines.add(line)
+
+    def commit_file(self):
+        file = f"committed_{len(self.committed_files)}.txt"
+        self.append_line(file)
+        # It fails if piloop holds the index lock.
+        command = f"git add {file} && git commit -qnm User {file} && echo committed"
+        if self.project.shell(command, code=None):
+            self.committed_files.add(file)
+
+    def choose_open_task(self, fault, current_task):
+        """Return the task that `fault` edits, or None if no task is suitable."""
+        tasks = []
+        for task in SIMULATED_TASKS:
+            is_open = set(list_task_markers(self.project, task)) == {" "}
+            is_parent = task == "Gamma" and self.scenario.objective == "nested"
+            if is_open and not (is_parent and fault.startswith("skip")):
+                tasks.append(task)
+        if fault.endswith("_next"):
+            return next((task for task in tasks if task != current_task), None)
+        return current_task if current_task in tasks else None
+
+    def edit_plan(self, fault, current_task):
+        self.ledger.record_cancelled_plan_restore()
+        text = self.project.read("PLAN.md")
+        requirement = f"requirement-{next(self.requirement_numbers)}"
+        task = self.choose_open_task(fault, current_task)
+        checkbox = re.compile(rf"(?m)^(?P<indent> *)- \[ \] (?P<text>.*{task}.*)")
+        added_text = requirement
+        if fault == "add_prose" or not task:
+            text = f"Follow {requirement}.\n\n{text}"
+        elif fault.startswith("reword"):
+            text = checkbox.sub(rf"\g<0>, {requirement}", text, count=1)
+        elif fault.startswith("extend"):
+            text = checkbox.sub(rf"\g<0>\n\g<indent>  {task} needs {requirement}.", text, count=1)
         else:
-            steps = [run_bash(work), run_bash(command)]
-        endings = {
-            "block": [decide("block")],
-            "continue": [decide("continue")],
-            "silent": [NO_DECISION],
-            "error": [create_error(429, "Try again in 1s"), decide("complete")],
-        }
-        return steps + endings.get(action, [decide("complete")])
+            text = checkbox.sub(r"\g<indent>- [SKIP] \g<text>", text)
+            added_text = re.search(rf"\[SKIP\] .*{task}", text)[0]
+            self.skipped_tasks.add(task)
+        self.project.write("PLAN.md", text)
+        self.ledger.plan_edits.add(added_text)
+
+    def inspect_pause(self, report):
+        """Reopen or add again each unverified task that the pause names, and no other."""
+        named_tasks = set(TASK_NAME.findall((report["evidence"] or {}).get("text", "")))
+        if report["status"] == "protocol_error":  # It names a copy of the whole plan instead.
+            named_tasks = set(SIMULATED_TASKS)
+        for task in sorted(named_tasks):
+            if not self.ledger.list_verification_gaps(task, self.scenario.has_review):
+                continue
+            text = re.sub(rf"\[x\](?=.*{task})", "[ ]", self.project.read("PLAN.md"))
+            if task not in text:
+                text += f"\n## Restored\n- [ ] Implement the module {task}\n"
+            self.project.write("PLAN.md", text)
+
+    def reopen_blocked_tasks(self):
+        text = re.sub(r"\[BLOCKED.*?\]", "[ ]", self.project.read("PLAN.md"))
+        self.project.write("PLAN.md", text)
 
 
 class Simulation:
@@ -3611,178 +3938,259 @@ class Simulation:
     def __init__(self, project, scenario):
         self.project = project
         self.scenario = scenario
-        self.agent = SimulatedAgent(project, scenario)
-        self.notes = []
-        self.plan_lines = []
-        self.user_files = []
-        self.injected_count = 0
+        self.is_goal = scenario.objective == "goal"
+        self.ledger = Ledger(project)
+        self.agent = SimulatedAgent(scenario, self.ledger, self.reach_decision_point)
+        self.user = SimulatedUser(project, scenario, self.ledger)
+        self.process = None
+        self.output = ""  # Of all runs.
+        self.injected_faults = []
+        self.decision_count = 0
         self.iteration_count = 0
-        plan = "".join(f"- [ ] {task}\n" for task in SIMULATED_TASKS)
-        files = {".gitignore": "data\n"} | ({"PLAN.md": plan} if scenario["tracks_plan"] else {})
+
+    def prepare_project(self):
+        project = self.project
+        plan = SIMULATED_PLANS.get(self.scenario.objective)
+        files = {".gitignore": "data\n", "app.txt": "Header\n", "verdict.txt": "initial\n"}
+        if plan and self.scenario.tracks_plan:
+            files["PLAN.md"] = plan
         project.prepare_repository(plan=plan, files=files).write("data", "mine")
+        if not self.scenario.has_commit:
+            self.user.append_line("untracked.txt")
+        self.ledger.record_work_tree()
         project.model.reply = self.agent
         project.write_script("../point", POINT_SCRIPT)
         project.write_script("../check", SIMULATED_CHECK)
-        project.write_script("../mark-all", MARK_ALL_DONE)
+        project.write_script("../hidden-1", CLEAN_COMMAND)
+        project.write_script("../hidden-2", MARK_ALL_DONE)
         project.write_script(".git/hooks/pre-commit", "../point hook")
-        project.write_script(
-            "../bin/git",
-            'grep -qs piloop.py /proc/$PPID/cmdline && ../point git\nexec /usr/bin/git "$@"',
-        )
-        for name in scenario["faults"]:
-            project.write(f"../armed-{name}")
+        for point in self.scenario.faults:
+            project.write(f"../armed-{point}")
+            if point.startswith("git"):
+                project.write_script("../bin/git", GIT_WRAPPER)
+
+    def list_run_options(self):
+        scenario = self.scenario
+        options = ["--check", "../check", "--max-stalls", 2]
+        options += ["--max-iterations", MAX_SIMULATED_ITERATIONS]
+        if self.is_goal:
+            options += ["--goal", SIMULATED_GOAL, "--every", 0.01]
+        if scenario.has_commit:
+            options.append("--commit")
+        if scenario.has_review:
+            options.append("--review")
+        if scenario.has_fallback_model and "--fallback-model" in self.project.run("run", "--help"):
+            options += ["--fallback-model", "scripted/free"]
+        endings = {item.ending for attempts in scenario.attempts.values() for item in attempts}
+        if "timeout" in endings:
+            options += ["--iteration-timeout", 8]
+        return options
 
     def run(self):
-        options = ["--check", "../check", "--max-stalls", 2, "--max-iterations", 60]
-        options += [f"--{name}" for name in ("commit", "review") if self.scenario[name]]
-        for _ in range(25):
-            process = self.project.start("run", *options)
-            self.supervise(process)
-            if not self.project.read(".piloop/state.json"):
-                continue  # The fault preceded the creation of the loop.
+        self.prepare_project()
+        arguments = ["run", *self.list_run_options()]
+        for _ in range(MAX_SIMULATED_RUNS):
+            request_count = len(self.project.requests)
+            self.process = self.project.start(*arguments)
+            self.supervise_process()
             report = json.loads(self.project.run("report", "--json"))
-            self.assert_invariants(process, report)
-            if report["status"] == "completed":
+            self.assert_invariants(report)
+            if report["status"] in ("completed", "stopped"):
+                assert self.injected_faults, "none of the scenario's faults was injected"
                 return
-            self.act_on_pause(report, was_killed=process.returncode < 0)
-            options = ["--retry-blocked"]
-        pytest.fail("liveness: the loop did not complete in 25 runs")
+            arguments = ["resume"]
+            if not self.is_goal:
+                arguments.append("--retry-blocked")
+                self.user.inspect_pause(report)
+                # --retry-blocked does not reopen a task whose text or marker has changed.
+                if report["status"] == "blocked" and len(self.project.requests) == request_count:
+                    self.user.reopen_blocked_tasks()
+        pytest.fail(f"liveness: the loop did not end in {MAX_SIMULATED_RUNS} runs")
 
-    def supervise(self, process):
-        deadline = time.monotonic() + 120
-        while process.poll() is None:
-            assert time.monotonic() < deadline, "liveness: the run hangs"
+    def supervise_process(self):
+        deadline = time.monotonic() + 180
+        while self.process.poll() is None:
+            assert time.monotonic() < deadline, "liveness: the run did not end in 180 s"
             for path in self.project.root.glob("reached-*"):
-                self.inject_fault(
-                    self.scenario["faults"][path.name.removeprefix("reached-")], process
-                )
+                self.inject_fault(path.name.removeprefix("reached-"))
                 path.unlink()
-            time.sleep(0.01)
+            time.sleep(0.02)
+        for path in self.project.root.glob("reached-*"):  # Reached while the process was exiting.
+            path.unlink()
 
-    def inject_fault(self, fault, process):
-        project = self.project
-        self.injected_count += 1
-        label = f"user-{self.injected_count}"
-        commands = {
-            "pause": ["pause"],
-            "pause_now": ["pause", "--now"],
-            "abort": ["abort"],
-            "steer": ["steer", label],
-        }
-        if fault in commands:
-            sender = project.start(*commands[fault])
-            with suppress(subprocess.TimeoutExpired):  # A loop that is starting responds later.
-                if sender.wait(3) == 0 and fault == "steer":
-                    self.notes.append(label)
-            sender.kill()
-            sender.wait()
-        elif fault == "edit_plan" and project.plan.exists():
-            project.write("PLAN.md", f"{label}\n\n{project.read('PLAN.md')}")
-            self.plan_lines.append(label)
+    def reach_decision_point(self):
+        """Do what POINT_SCRIPT does, in the model server's thread."""
+        self.decision_count += 1
+        point = f"decision-{self.decision_count}"
+        if point in self.scenario.faults:
+            path = self.project.root / f"reached-{point}"
+            path.touch()
+            wait_until(lambda: not path.exists())
+
+    def inject_fault(self, point):
+        fault = self.scenario.faults[point]
+        print(f"{time.strftime('%H:%M:%S')} injecting {fault} at {point}")
+        is_injected = True
+        if fault in CONTROL_FAULTS:
+            is_injected = self.send_command(*fault.split())
+        elif fault in PROCESS_FAULTS:
+            is_injected = self.signal_processes(fault)
+        elif fault in PLAN_FAULTS:
+            self.user.edit_plan(fault, self.agent.task)
+        elif fault == "steer":
+            note = f"Note from {point}."
+            self.ledger.undelivered_notes[note] = self.agent.attempt_count
+            is_injected = self.send_command("steer", note)
+            if not is_injected:
+                self.ledger.undelivered_notes.pop(note, None)
         elif fault == "commit":
-            self.commit_user_file(label)
-        elif fault == "sigint":
-            process.send_signal(signal.SIGINT)
-        if fault in ("kill_pi", "kill_both"):
-            for pid in project.list_processes():
-                with suppress(OSError):
-                    if Path(f"/proc/{pid}/comm").read_text().startswith(("pi", "node")):
-                        os.kill(pid, signal.SIGKILL)
+            self.user.commit_file()
+        else:
+            self.user.append_line("app.txt")
+        if is_injected:
+            self.injected_faults.append(fault)
+
+    def send_command(self, *arguments):
+        """Return whether the command succeeded. A loop that is starting may respond too late."""
+        sender = self.project.start(*arguments)
+        with suppress(subprocess.TimeoutExpired):
+            sender.wait(5)
+        sender.kill()
+        return sender.wait() == EXIT_SUCCESS
+
+    def signal_processes(self, fault):
+        """Return whether there was a process to signal."""
+        pi_pids = self.list_pi_processes()
+        if fault == "sigint":
+            self.process.send_signal(signal.SIGINT)
         if fault in ("kill_piloop", "kill_both"):
-            process.kill()
-            process.wait()
+            self.process.kill()
+            self.process.wait()
+            self.ledger.record_cancelled_plan_restore()
+        if fault in ("kill_pi", "kill_both"):
+            for pid in pi_pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        return fault != "kill_pi" or bool(pi_pids)
 
-    def commit_user_file(self, name):
-        # The reflog's resolution is one second, and the agent may just have committed.
-        time.sleep(1.1)
-        command = f"touch {name}; git add {name} && git commit -qnm {name} {name} && echo committed"
-        if self.project.shell(command, code=None):
-            self.user_files.append(name)
+    def list_pi_processes(self):
+        pids = []
+        for pid in self.project.list_processes():
+            with suppress(OSError):
+                if Path(f"/proc/{pid}/comm").read_text() == "pi\n":
+                    pids.append(pid)
+        return pids
 
-    def act_on_pause(self, report, was_killed):
-        """Reopen the tasks that the evidence names, as the pause asks of the user."""
-        evidence = (report["evidence"] or {}).get("text", "")
-        text = self.project.read("PLAN.md")
-        for task in SIMULATED_TASKS:
-            if report["status"] == "blocked" and re.search(rf"\b{task}\b", evidence):
-                text = text.replace(f"[x] {task}", f"[ ] {task}")
-        if not was_killed:
-            self.project.write("PLAN.md", text)
+    def kill_remaining_processes(self):
+        """A failed assertion can leave a run, or the orphans of a killed one."""
+        for pid in self.project.list_processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
-    def assert_invariants(self, process, report):
-        output = process.output_path.read_text()
-        assert "Traceback" not in output and process.returncode != 2, output
-        self.assert_no_data_loss(report)
-        if report["status"] == "completed":
+    def assert_invariants(self, report):
+        output = self.process.output_path.read_text()
+        self.output += output
+        status = report["status"]
+        assert "Traceback" not in output
+        assert self.process.returncode != EXIT_USAGE, "liveness: the command was rejected"
+        self.assert_resources_are_bounded(report)
+        self.assert_no_data_loss(status)
+        if status == "completed":
             self.assert_no_false_completion()
+        if status == "completed" and self.scenario.has_commit:
+            self.assert_commits_have_only_accepted_work()
+        if self.process.returncode != -signal.SIGKILL:
+            self.assert_output_is_actionable(output, status)
+            if "stop" in self.injected_faults:
+                assert status in ("stopped", "completed"), "liveness: `stop` had no effect"
+
+    def assert_resources_are_bounded(self, report):
         iteration_count = report["counters"]["iterations"]
-        assert max(self.iteration_count, self.agent.attempt_count) <= iteration_count <= 60, (
-            "bounded resources"
-        )
+        assert iteration_count >= self.iteration_count, "bounded resources: the count decreased"
+        assert iteration_count >= self.agent.session_count, "bounded resources: uncounted session"
+        assert iteration_count < MAX_SIMULATED_ITERATIONS, "liveness: the loop makes no progress"
         self.iteration_count = iteration_count
-        if process.returncode >= 0:
-            assert not self.project.list_processes(), (
-                "bounded resources: a process outlived the loop"
-            )
-            assert " next " in output.splitlines()[-1], "actionable output"
-            # A run that is interrupted during its start-up leaves the stored status unchanged.
-            statuses = f"{report['status'].upper()}|PAUSED|INTERRUPTED"
-            assert re.search(f" ({statuses}) ", output), "actionable output"
+        if self.process.returncode != -signal.SIGKILL:
+            assert not self.project.list_processes(), "bounded resources: a process is left"
+
+    def assert_output_is_actionable(self, output, status):
+        assert " next " in output.splitlines()[-1], "actionable output: no next command"
+        # A run that is interrupted during its start-up leaves the stored status unchanged.
+        outcome = f" ({status.upper()}|PAUSED|INTERRUPTED) "
+        assert re.search(outcome, output), "actionable output: no outcome"
+
+    def assert_no_data_loss(self, status):
+        project = self.project
+        ledger = self.ledger
+        committed_files = project.shell("git log --branches --format= --name-only").split()
+        assert project.read("data") == "mine", "data loss: an ignored file"
+        assert "data" not in committed_files, "an ignored file was committed"
+        assert ".env" not in committed_files, "a secret file was committed"
+        lost_lines = ledger.list_lost_lines(self.output)
+        if status not in ("completed", "stopped"):  # The task that discarded them may continue.
+            lost_lines -= ledger.discarded_lines
+        assert not lost_lines, "data loss: lines of a file"
+        plan = project.read("PLAN.md")
+        lost_edits = [text for text in ledger.plan_edits if text not in plan]
+        assert not lost_edits, "data loss: the user's edit of the plan"
+        if status == "completed":
+            tip_files = set(project.shell("git ls-tree --name-only HEAD").split())
+            assert self.user.committed_files <= tip_files, "data loss: the user's commit"
+            for note, attempt_count in ledger.undelivered_notes.items():
+                assert attempt_count == self.agent.attempt_count, f"data loss: {note}"
+
+    def list_tasks_to_verify(self):
+        """Return the tasks that a completed loop claims: all but those that stayed skipped."""
+        if self.is_goal:
+            return ["Alpha"]
+        return [
+            task
+            for task in SIMULATED_TASKS
+            if task not in self.user.skipped_tasks or "x" in list_task_markers(self.project, task)
+        ]
 
     def assert_no_false_completion(self):
+        assert set(self.project.markers) <= {"x", "SKIP"}, "false completion: a task is left"
+        for task in self.list_tasks_to_verify():
+            gaps = self.ledger.list_verification_gaps(task, self.scenario.has_review)
+            assert not gaps, f"false completion: {task}"
+
+    def assert_commits_have_only_accepted_work(self):
         project = self.project
-        assert project.markers == ["x"] * len(SIMULATED_TASKS), "liveness"
-        files = {path.name: path.read_text() for path in project.directory.glob("work-*")}
-        if self.scenario["commit"]:
-            files = project.read_tree()
-        for task in SIMULATED_TASKS:
-            assert task in project.read("../checked"), f"false completion: {task} was never checked"
-            assert task in self.agent.reviewed_tasks or not self.scenario["review"], (
-                f"false completion: {task}"
-            )
-            assert any(name.startswith(f"work-{task}") for name in files), (
-                f"false completion: {task} has no work"
-            )
-        assert "fails_check\n" not in files.values(), "false completion"
-        for commit in project.shell("git log --format=%H:%s").splitlines():
-            commit_id, _, subject = commit.partition(":")
-            if subject in SIMULATED_TASKS:
-                added = project.shell(f"git show --format= --name-only --diff-filter=A {commit_id}")
-                assert set(re.findall(r"work-(\w+)", added)) <= {subject}, (
-                    "false completion: unaccepted work"
-                )
-
-    def assert_no_data_loss(self, report):
-        project = self.project
-        committed = set(project.shell("git log --branches --format= --name-only").split())
-        assert project.read("data") == "mine" and not committed & {"data", ".env"}, (
-            "data loss or leak"
-        )
-        existing = (
-            committed
-            | set(os.listdir(project.directory))
-            | set(project.read("../discarded").split())
-        )
-        assert existing.issuperset(project.read("../written").split()), (
-            "data loss: work of the agent"
-        )
-        if report["status"] == "completed":
-            assert project.read_tree().keys() >= set(self.user_files), (
-                "data loss: a commit was reverted"
-            )
-            copies = [project.plan, *project.directory.glob(".piloop/overwritten*")]
-            text = "".join(path.read_text() for path in copies)
-            assert all(line in text for line in self.plan_lines), "data loss: an edit of the plan"
-            assert all(note in project.run("report") for note in self.notes), "data loss: a note"
+        tip_files = project.shell("git ls-tree --name-only HEAD")
+        for task in self.list_tasks_to_verify():
+            assert f"work_{task}_" in tip_files, f"false completion: no commit has {task}"
+        for commit in project.shell("git rev-list --grep=Finish HEAD").split():
+            message = project.shell(f"git log -1 --format=%B {commit}")
+            task = re.search(r"Finish (\w+)", message)[1]
+            added_files = project.shell(f"git show --format= --name-only --diff-filter=A {commit}")
+            owners = set(re.findall(r"work_([A-Za-z]+)", added_files))
+            assert owners <= {task}, f"false completion: the commit of {task} has other work"
+            verdict = project.shell(f"git show {commit}:verdict.txt")
+            assert "fails_check" not in verdict, f"false completion: {task} fails the check"
 
 
-@parametrize("seed", SIMULATION_SEEDS)
-def test_simulation(project, seed):
-    scenario = generate_scenario(seed)
-    print(
-        f"Replay with: PILOOP_SEEDS={seed + 1} make test ARGS='-k simulation[{seed}]'\n{scenario}"
-    )
+def list_simulation_parameters():
+    parameters = []
+    for name in [*NAMED_SCENARIOS, *SIMULATION_SEEDS]:
+        marks = []
+        if reason := EXPECTED_SIMULATION_FAILURES.get(name):
+            marks.append(pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason))
+        parameters.append(pytest.param(name, marks=marks))
+    return parameters
+
+
+@parametrize("name", list_simulation_parameters())
+def test_simulation(project, name):
+    """`name` is a key of NAMED_SCENARIOS, or a seed."""
+    scenario = NAMED_SCENARIOS.get(name) or generate_scenario(name)
+    seed_count = len(SIMULATION_SEEDS)
+    print(f"Replay with: PILOOP_SEEDS={seed_count} make test ARGS=\"-k 'simulation[{name}]'\"")
+    print(scenario)
+    simulation = Simulation(project, scenario)
     try:
-        Simulation(project, scenario).run()
+        simulation.run()
     finally:
         print(project.read(".piloop/log"))
+        print(project.read("PLAN.md"))
+        simulation.kill_remaining_processes()
