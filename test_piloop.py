@@ -182,7 +182,7 @@ class Project:
         process.output_path = output_path
         return process
 
-    def finish(self, process, code=0):
+    def finish(self, process, code=EXIT_SUCCESS):
         with suppress(subprocess.TimeoutExpired):
             process.wait(90)
         output = process.output_path.read_text()
@@ -191,7 +191,7 @@ class Project:
         assert not CONTROL_CHARACTER.search(output), output
         return output
 
-    def run(self, *arguments, code=0, stdin=b"", **options):
+    def run(self, *arguments, code=EXIT_SUCCESS, stdin=b"", **options):
         (self.root / "stdin").write_bytes(stdin)
         with (self.root / "stdin").open() as file:
             return self.finish(self.start(*arguments, stdin=file, **options), code)
@@ -223,18 +223,20 @@ class Project:
             return self.read("PLAN.md"), self.read(".piloop/state.json"), len(self.requests)
 
         before = read_all()
-        message = self.run(*arguments, code=2, stdout=subprocess.DEVNULL, **options)
-        assert naming in message and message.count("\n") == 1, message
+        message = self.run(*arguments, code=EXIT_USAGE, stdout=subprocess.DEVNULL, **options)
+        assert naming in message, message
+        assert message.count("\n") == 1, message
         assert read_all() == before
 
-    def shell(self, command, code=0):
+    def shell(self, command, code=EXIT_SUCCESS):
         options = {"cwd": self.directory, "env": self.environment, "stdin": subprocess.DEVNULL}
         result = subprocess.run(["bash", "-c", command], capture_output=True, timeout=90, **options)
         output = result.stdout.decode(errors="replace")
-        assert code is None or result.returncode == code, output + result.stderr.decode()
+        if code is not None:
+            assert result.returncode == code, output + result.stderr.decode()
         return output
 
-    def run_next_line(self, output, code=0):
+    def run_next_line(self, output, code=EXIT_SUCCESS):
         """Run the last `next` line of `output` as printed."""
         return self.shell(re.findall(r"(?m)^\S+ next +(.*)", output)[-1], code)
 
@@ -414,8 +416,8 @@ FUZZ_PIECES = [
 ]
 
 
-def describe_states(plan):
-    return " ".join(f"{node.line + 1}{state[0]}" for node, state in plan.states.items())
+def get_states_by_line(plan):
+    return {node.line + 1: state for node, state in plan.states.items()}
 
 
 def run_all_tasks(plan):
@@ -428,9 +430,7 @@ def run_all_tasks(plan):
 
 
 def list_task_order(text, unit="auto"):
-    """In `text`, "|" is a newline and "*" an open marker."""
-    plan = Plan(text.replace("|* ", "|- [ ] ").replace("|", "\n"), unit)
-    return "|".join(task.text for task in run_all_tasks(plan))
+    return [task.text for task in run_all_tasks(Plan(text, unit))]
 
 
 class TestPlanParsing:
@@ -458,42 +458,75 @@ class TestPlanParsing:
     @parametrize(
         "text, states, first_line",
         [
-            ("* [ ] a\n+ [x] b\n1. [ ] c\n22) [ ] d\n> - [ ] e", "1o 2d 3o 4o 5o", 1),
-            ("- [ ] a\n  - [x] b\n  - [ ] c\n\t- [ ] d\n- [ ] e", "1o 2d 3o 4o 5o", 4),
-            ("- [MANUAL] a\n  - plain\n    - [x] b\n      - [ ] c\n- [ ] d", "1m 3d 4m 5o", 5),
-            ("- [SKIP] a\n  - [ ] b\n- [!] c\n  - [ ] d", "1s 2s 3b 4b", None),
-            ("- [x] a\n  - [ ] b", "1d 2o", 2),
-            ("- [ ] a\n  - [x] b\n    - [!] c\n  - [ ] d", "1o 2d 3b 4o", 4),
-            ("- [ ] a\n  - [!] b", "1o 2b", None),
-            ("- [ ] a\n  - [MANUAL] b", "1o 2m", 1),
-            ("1. [ ] a\n  - [ ] b", "1o 2o", 2),
-            ("- [ ] a\n - [ ] b", "1o 2o", 1),
-            ("1. [x] a\n2. Group\n   2.1. [ ] b\n   2.2 [ ] c", "1d 3o 4o", 3),
-            ("## Launch [MANUAL]\nRun:\n\n    # comment\n\n- [ ] a", "6m", None),
-            ("- [ ] a\nlazy\n  - [ ] b", "1o 3o", 3),
-            ("- [ ] a\n\nprose\n  - [ ] b", "1o 4o", 1),
-            ("- [ ] a\n        - [ ] deep\n", "1o 2o", 2),
-            ("> - [MANUAL] a\n>\n>   - [ ] b\n> - [ ] c", "1m 3m 4o", 4),
-            ("```\n- [ ] a\n~~~\n- [ ] b\n```\n- [ ] c", "6o", 6),
-            ("````\n```\n- [ ] a\n```\n````\n- [ ] b", "6o", 6),
-            ("```\n    ```\n- [ ] a\n``` x\n- [ ] b\n```\n- [ ] c", "7o", 7),
-            ("``` not `a fence`\n- [ ] a", "2o", 2),
-            ("- [ ] a\n  ```\n  - [ ] b\n- [ ] c", "1o 4o", 1),
-            ("- [ ] a\n      ```\n      - [ ] b\n      ```\n  - [ ] c", "1o 5o", 5),
-            ("<!--\n- [ ] a\n     -->\n<!-- - [ ] b -->\n- [ ] c", "5o", 5),
-            ("---\nkey:\n  - [ ] a\n---\n- [ ] b", "5o", 5),
-            ("---\n- [ ] between rules\n---\n- [ ] b", "2o 4o", 2),
-            ("* * *\n  - [ ] a\n  - [ ] b", "2o 3o", 2),
-            ("- [ ] a\u2028- [ ] b\x0c- [ ] c\n- [ ] d", "1o 2o", 1),
-            ("## Launch [MANUAL]\n- [ ] a\n## Now\n- [ ] b", "2m 4o", 4),
-            ("## Deferred: not now\n### A\n- [ ] a\n## Deferred loading\n- [ ] b", "3s 5o", 5),
-            ("## 5. Non-goals\n- [ ] a\n- [x] b\n## Future work (v2)\n- [ ] c", "2s 3d 5s", None),
+            (
+                "* [ ] a\n+ [x] b\n1. [ ] c\n22) [ ] d\n> - [ ] e",
+                {1: "open", 2: "done", 3: "open", 4: "open", 5: "open"},
+                1,
+            ),
+            (
+                "- [ ] a\n  - [x] b\n  - [ ] c\n\t- [ ] d\n- [ ] e",
+                {1: "open", 2: "done", 3: "open", 4: "open", 5: "open"},
+                4,
+            ),
+            (
+                "- [MANUAL] a\n  - plain\n    - [x] b\n      - [ ] c\n- [ ] d",
+                {1: "manual", 3: "done", 4: "manual", 5: "open"},
+                5,
+            ),
+            (
+                "- [SKIP] a\n  - [ ] b\n- [!] c\n  - [ ] d",
+                {1: "skipped", 2: "skipped", 3: "blocked", 4: "blocked"},
+                None,
+            ),
+            ("- [x] a\n  - [ ] b", {1: "done", 2: "open"}, 2),
+            (
+                "- [ ] a\n  - [x] b\n    - [!] c\n  - [ ] d",
+                {1: "open", 2: "done", 3: "blocked", 4: "open"},
+                4,
+            ),
+            ("- [ ] a\n  - [!] b", {1: "open", 2: "blocked"}, None),
+            ("- [ ] a\n  - [MANUAL] b", {1: "open", 2: "manual"}, 1),
+            ("1. [ ] a\n  - [ ] b", {1: "open", 2: "open"}, 2),
+            ("- [ ] a\n - [ ] b", {1: "open", 2: "open"}, 1),
+            (
+                "1. [x] a\n2. Group\n   2.1. [ ] b\n   2.2 [ ] c",
+                {1: "done", 3: "open", 4: "open"},
+                3,
+            ),
+            ("## Launch [MANUAL]\nRun:\n\n    # comment\n\n- [ ] a", {6: "manual"}, None),
+            ("- [ ] a\nlazy\n  - [ ] b", {1: "open", 3: "open"}, 3),
+            ("- [ ] a\n\nprose\n  - [ ] b", {1: "open", 4: "open"}, 1),
+            ("- [ ] a\n        - [ ] deep\n", {1: "open", 2: "open"}, 2),
+            ("> - [MANUAL] a\n>\n>   - [ ] b\n> - [ ] c", {1: "manual", 3: "manual", 4: "open"}, 4),
+            ("```\n- [ ] a\n~~~\n- [ ] b\n```\n- [ ] c", {6: "open"}, 6),
+            ("````\n```\n- [ ] a\n```\n````\n- [ ] b", {6: "open"}, 6),
+            ("```\n    ```\n- [ ] a\n``` x\n- [ ] b\n```\n- [ ] c", {7: "open"}, 7),
+            ("``` not `a fence`\n- [ ] a", {2: "open"}, 2),
+            ("- [ ] a\n  ```\n  - [ ] b\n- [ ] c", {1: "open", 4: "open"}, 1),
+            ("- [ ] a\n      ```\n      - [ ] b\n      ```\n  - [ ] c", {1: "open", 5: "open"}, 5),
+            ("<!--\n- [ ] a\n     -->\n<!-- - [ ] b -->\n- [ ] c", {5: "open"}, 5),
+            ("---\nkey:\n  - [ ] a\n---\n- [ ] b", {5: "open"}, 5),
+            ("---\n- [ ] between rules\n---\n- [ ] b", {2: "open", 4: "open"}, 2),
+            ("* * *\n  - [ ] a\n  - [ ] b", {2: "open", 3: "open"}, 2),
+            ("- [ ] a\u2028- [ ] b\x0c- [ ] c\n- [ ] d", {1: "open", 2: "open"}, 1),
+            ("## Launch [MANUAL]\n- [ ] a\n## Now\n- [ ] b", {2: "manual", 4: "open"}, 4),
+            (
+                "## Deferred: not now\n### A\n- [ ] a\n## Deferred loading\n- [ ] b",
+                {3: "skipped", 5: "open"},
+                5,
+            ),
+            (
+                "## 5. Non-goals\n- [ ] a\n- [x] b\n## Future work (v2)\n- [ ] c",
+                {2: "skipped", 3: "done", 5: "skipped"},
+                None,
+            ),
         ],
     )
-    def test_structure(self, text, states, first_line):
+    def test_checkbox_states_and_first_task(self, text, states, first_line):
         plan = Plan(text)
         task = plan.find_next_task()
-        assert (describe_states(plan), task and task.line + 1) == (states, first_line)
+        assert get_states_by_line(plan) == states
+        assert (task.line + 1 if task else None) == first_line
 
     @parametrize(
         "line",
@@ -531,32 +564,56 @@ class TestPlanParsing:
             capture_output=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_CPU, (10, 10)),
         )
-        assert result.stdout in ("1\n", "2\n")
+        assert result.returncode == 0, "parsing failed, or exceeded 10 s of CPU time"
 
     @parametrize("variant", PLAN_VARIANTS)
     def test_variant_parses_like_the_clean_plan(self, variant):
         plan = Plan(PLAN_VARIANTS[variant](CLEAN_PLAN))
-        assert "".join(state[0] for state in plan.states.values()) == "doomboos"
-        assert [task.text.lower()[:3] for task in run_all_tasks(plan)] == ["thr", "two", "tas"]
+        expected_states = ["done", "open", "open", "manual", "blocked", "open", "open", "skipped"]
+        assert list(plan.states.values()) == expected_states
+        first_words = [re.match(r"\w+", task.text)[0].lower() for task in run_all_tasks(plan)]
+        assert first_words == ["three", "two", "task"]
 
     @parametrize("heading", TASK_HEADINGS.split("|"))
     def test_heading_is_a_task(self, heading):
-        assert list_task_order(f"## {heading}|* a|### Sub|* b|## Other|* c").count("|") == 1
+        tasks = list_task_order(f"## {heading}\n- [ ] a\n### Sub\n- [ ] b\n## Other\n- [ ] c")
+        assert len(tasks) == 2
+        assert "c" in tasks
 
     @parametrize("heading", SECTION_HEADINGS.split("|"))
     def test_heading_is_only_a_section(self, heading):
-        assert list_task_order(f"## {heading}|* a|* b") == "a|b"
+        assert list_task_order(f"## {heading}\n- [ ] a\n- [ ] b") == ["a", "b"]
 
     @parametrize(
         "text, unit, expected",
         [
-            ("# Story 1|* a|## Task 1|* b|* c|## Task 2|* d", "auto", "a|Task 1|Task 2"),
-            ("# Task 1|* a|## Step 1|Text|## Acceptance criteria|* b", "auto", "Task 1"),
-            ("# A|## Success criteria|* s|## Work|* a|# B|* b", "auto", "a|Success criteria|b"),
-            ("# A|## Success criteria|* s|## W|- [!] a|* b|# B|* c", "auto", "b|c"),
-            ("## Task 1|* a|- [!] b|## Task 2|- [x] c|* d|- [MANUAL] e", "auto", "Task 2"),
-            ("## Task 1|* a|* b|## Success criteria|* c", "box", "a|b|c"),
-            ("## Task 1|* a|### X|* b|* c|### Y|Text", "h3", "a|X"),
+            (
+                "# Story 1\n- [ ] a\n## Task 1\n- [ ] b\n- [ ] c\n## Task 2\n- [ ] d",
+                "auto",
+                ["a", "Task 1", "Task 2"],
+            ),
+            (
+                "# Task 1\n- [ ] a\n## Step 1\nText\n## Acceptance criteria\n- [ ] b",
+                "auto",
+                ["Task 1"],
+            ),
+            (
+                "# A\n## Success criteria\n- [ ] s\n## Work\n- [ ] a\n# B\n- [ ] b",
+                "auto",
+                ["a", "Success criteria", "b"],
+            ),
+            (
+                "# A\n## Success criteria\n- [ ] s\n## W\n- [!] a\n- [ ] b\n# B\n- [ ] c",
+                "auto",
+                ["b", "c"],
+            ),
+            (
+                "## Task 1\n- [ ] a\n- [!] b\n## Task 2\n- [x] c\n- [ ] d\n- [MANUAL] e",
+                "auto",
+                ["Task 2"],
+            ),
+            ("## Task 1\n- [ ] a\n- [ ] b\n## Success criteria\n- [ ] c", "box", ["a", "b", "c"]),
+            ("## Task 1\n- [ ] a\n### X\n- [ ] b\n- [ ] c\n### Y\nText", "h3", ["a", "X"]),
         ],
     )
     def test_task_order(self, text, unit, expected):
@@ -579,7 +636,7 @@ class TestPlanParsing:
     def test_key_finds_the_same_task_or_none(self, before, after, line):
         plan = Plan(before)
         node = Plan(after).find_node(json.loads(json.dumps(plan.get_key(plan.find_next_task()))))
-        assert (node and node.line + 1) == line
+        assert (node.line + 1 if node else None) == line
 
     @parametrize("seed", range(5))
     def test_replacing_a_marker_changes_nothing_else(self, seed):
@@ -590,7 +647,7 @@ class TestPlanParsing:
         for plan in plans:
             task = plan.find_next_task()
             edited = plan.replace_markers([plan.get_key(task)], "[x]", "open")
-            assert describe_states(edited) == describe_states(Plan(edited.text))
+            assert get_states_by_line(edited) == get_states_by_line(Plan(edited.text))
             assert Plan(edited.text).find_node(plan.get_key(task)).line == task.line
             assert sum(old != new for old, new in zip(plan.lines, edited.lines, strict=True)) == 1
             assert not piloop.is_destructive_edit(plan, Plan(edited.text), [plan.get_key(task)])
@@ -664,7 +721,9 @@ class TestRendering:
     def test_large_context_keeps_the_start_and_the_nearest_text(self, filler):
         plan = Plan(f"# T\nOpening.\n## Far\n{filler}\n## S\nNear.\n\n{create_plan(9)}")
         context = piloop.render_shared_context(plan, plan.find_next_task())
-        assert len(context.encode()) < 34 * 1024 and "Opening." in context and "Near." in context
+        assert len(context.encode()) < 34 * 1024
+        assert "Opening." in context
+        assert "Near." in context
         assert re.search(r"Omitted.*(Far|Part) \(line \d+\)", context)
 
     def test_task_has_its_list_label_and_plain_parent(self):
@@ -702,6 +761,7 @@ class TestRendering:
 
 
 NOW = 1_800_000_000  # 2027-01-15 08:00:00 UTC
+# Each line has the expected category, the expected delay in seconds, and the message.
 PROVIDER_ERRORS = """\
 transient 1020 You have hit your usage limit (pro plan). Try again in ~17 min.
 transient 300 429 {"error":{"resets_in_seconds":300}}
@@ -736,6 +796,20 @@ request 0 400 Invalid value for messages[429]: 401 items, timeout 503
 request 0 Context overflow recovery failed after one attempt
 request 0 The reply was stopped by a content filter
 unknown 0 Something odd happened"""
+
+
+@dataclass
+class ToolCall:
+    text: str
+    seconds: int = 0
+    is_write: bool = False
+
+
+READ = ToolCall("read a")
+OTHER_READ = ToolCall("read b")
+SLOW_READ = ToolCall("read a", seconds=60)
+WRITE = ToolCall("write a", is_write=True)
+DISTINCT_READS = [ToolCall(f"read {number}") for number in range(12)]
 
 
 class TestPolicy:
@@ -789,21 +863,18 @@ class TestPolicy:
     @parametrize(
         "calls, expected",
         [
-            ("a" * 12, False),
-            ("a" * 13, True),
-            ("ab" * 7, True),
-            ("w" * 13, True),
-            ("a" * 12 + "b" + "a" * 11, False),
-            ("a" * 12 + "A" + "a" * 11, False),
-            ("abcdefghijklwabcdefghijkl", False),
+            ([READ] * 12, False),
+            ([READ] * 13, True),
+            ([READ, OTHER_READ] * 7, True),
+            ([WRITE] * 13, True),
+            ([READ] * 12 + [OTHER_READ] + [READ] * 11, False),
+            ([READ] * 12 + [SLOW_READ] + [READ] * 11, False),
+            ([*DISTINCT_READS, WRITE, *DISTINCT_READS], False),
         ],
     )
-    def test_repetition(self, calls, expected):
-        """A capital is the same call when it takes a minute, and "w" writes a file."""
+    def test_repetition_is_detected(self, calls, expected):
         detector = piloop.RepetitionDetector()
-        results = [
-            detector.add_call(call.lower(), "", 60 * call.isupper(), call == "w") for call in calls
-        ]
+        results = [detector.add_call(call.text, "", call.seconds, call.is_write) for call in calls]
         assert any(results) == expected
 
     @parametrize(
@@ -849,7 +920,8 @@ class TestProjectStructure:
             used_names = {node.id for node in names if isinstance(node.ctx, ast.Load)}
             # The type aliases of the data model are evaluated lazily.
             assert used_names & later_names <= ({"PlanNode"} if index == 0 else set())
-            assert index > 3 or not used_names & {"open", "print", "Path", "subprocess"}
+            if index <= 3:  # The first four sections have no side effects.
+                assert not used_names & {"open", "print", "Path", "subprocess"}
             later_names |= set(re.findall(r"(?m)^(?:def |class |(?=\w+ =))(\w+)", source))
 
     def test_readme_names_every_command_option_and_status(self, project):
@@ -958,7 +1030,7 @@ class TestStartup:
         with open(project.root / "huge", "w+b") as huge:
             huge.truncate(4 << 30)
             process = project.start(*arguments.split(), stdin=huge, preexec_fn=limit_resources)
-        assert naming in project.finish(process, 2)
+        assert naming in project.finish(process, EXIT_USAGE)
 
     def test_missing_model_or_default_provider_key_is_rejected(self, project):
         default = {"defaultProvider": "anthropic", "defaultModel": "claude-opus-4-5"}
@@ -987,18 +1059,19 @@ class TestStartup:
         options = "--check", "sleep 600", "--iteration-timeout", 0.5
         project.prepare().assert_rejected("run", *options, naming="--check")
 
-    def test_warnings(self, project):
+    def test_startup_warnings_are_printed(self, project):
         project.prepare().run("run", "--check", "true", "--review", "--max-tokens", 99999, *HOOK)
         project.prepare(TWO_TASKS + "\n## [ ] Phase\n")
         output = project.run(
-            "run", "-m", "scripted/free", "--max-cost", 1, "--max-iterations", 1, code=4
+            "run", "-m", "scripted/free", "--max-cost", 1, "--max-iterations", 1, code=EXIT_LIMIT
         )
         warnings = "\n".join(re.findall(r" warn .*", output))
-        for expected in "--check", "--review", "--max-tokens", "--on-attention", "price", " 4":
-            assert expected in warnings
-        assert "--max-iterations" in warnings
+        for option in "--check", "--review", "--max-tokens", "--on-attention", "--max-iterations":
+            assert option in warnings
+        assert "price" in warnings
+        assert " 4" in warnings  # The line of the heading that looks like a checkbox.
 
-    def test_options_reach_pi(self, project):
+    def test_options_are_passed_to_pi(self, project):
         project.write_script("wrap", 'shift; printf "%s\\n" "$@" > ../arguments; exec pi "$@"')
         options = "--model scripted/model --thinking low --session-dir d --no-session"
         options += " --append-system-prompt a --append-system-prompt b --skill wrap --no-approve"
@@ -1010,16 +1083,16 @@ class TestStartup:
     def test_model_is_stored_until_another_is_given(self, project):
         change_default = """sed -i 's/Model": "model"/Model": "free"/' ~/.pi/agent/settings.json"""
         project.prepare(create_plan(5), run_bash(change_default)).run(
-            "run", "--max-iterations", 2, code=4
+            "run", "--max-iterations", 2, code=EXIT_LIMIT
         )
-        project.run("resume", "--max-iterations", 3, code=4)
-        project.run("resume", "--max-iterations", 4, "-m", "scripted/free", code=4)
+        project.run("resume", "--max-iterations", 3, code=EXIT_LIMIT)
+        project.run("resume", "--max-iterations", 4, "-m", "scripted/free", code=EXIT_LIMIT)
         project.run("resume", "--max-iterations", 5, "--", "--model", "scripted/model")
         models = [request.body["model"] for request in project.requests[::2]]
         assert models == ["model", "model", "model", "free", "model"]
 
     def test_directory_has_one_active_loop(self, project):
-        project.prepare(ONE_TASK, decide("block")).run("run", *GOAL, code=3)
+        project.prepare(ONE_TASK, decide("block")).run("run", *GOAL, code=EXIT_BLOCKED)
         for command in ["run"], ["run", *GOAL], ["resume", "--goal", "Other"]:
             project.assert_rejected(*command, naming="--goal" if "resume" in command else "stop")
         project.assert_rejected("update", "--every", "soon", naming="1h30m")
@@ -1029,31 +1102,36 @@ class TestStartup:
     def test_only_one_of_concurrent_runs_starts(self, project):
         processes = [project.prepare(ONE_TASK, run_bash(BARRIER)).start("run")]
         processes += [project.start("run") for _ in range(3)]
-        wait_until(lambda: sum(process.poll() == 2 for process in processes) == 3)
+        wait_until(lambda: sum(process.poll() == EXIT_USAGE for process in processes) == 3)
         project.release_barrier()
-        assert sorted(process.wait(60) for process in processes) == [0, 2, 2, 2]
+        assert (
+            sorted(process.wait(60) for process in processes) == [EXIT_SUCCESS] + [EXIT_USAGE] * 3
+        )
 
     def test_run_does_not_execute_the_commands_of_a_cloned_state(self, project):
         project.prepare(create_plan(3)).run(
-            "run", "--max-iterations", 1, "--check", "true # mine", code=4
+            "run", "--max-iterations", 1, "--check", "true # mine", code=EXIT_LIMIT
         )
         (project.directory / ".piloop").chmod(0o755)
         project.run("steer", "This does not accept the commands")
         for command in "run", "doctor":
             project.assert_rejected(command, "--max-iterations", 9, naming="true # mine")
-        project.run("resume", "--max-iterations", 2, code=4)
+        project.run("resume", "--max-iterations", 2, code=EXIT_LIMIT)
         project.run("run", "--max-iterations", 3)
 
     def test_copy_of_the_directory_uses_its_own_plan(self, project):
-        project.prepare(TWO_TASKS).run("run", "--plan", project.plan, "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run(
+            "run", "--plan", project.plan, "--max-iterations", 1, code=EXIT_LIMIT
+        )
         project.shell("cp -a . ../copy")
         project.run("-C", "../copy", "resume", "--max-iterations", 2)
-        assert project.markers == ["x", " "] and "[ ]" not in project.read("../copy/PLAN.md")
+        assert project.markers == ["x", " "]
+        assert "[ ]" not in project.read("../copy/PLAN.md")
 
     def test_signal_during_startup_creates_no_loop(self, project):
         process = project.prepare().start_until_barrier("run", "--check", BARRIER)
         process.terminate()
-        output = project.finish(process, 143)
+        output = project.finish(process, EXIT_SIGTERM)
         assert os.listdir(project.directory) == ["PLAN.md"]
         project.release_barrier()
         project.run_next_line(output)
@@ -1064,13 +1142,14 @@ class TestStartup:
 
 
 class TestOtherCommands:
-    def test_bootstrap_writes_a_plan_that_does_not_run_yet(self, project):
+    def test_bootstrap_writes_a_plan_without_open_tasks(self, project):
         output = project.run("-C", ".", "bootstrap", "a b")
-        project.run_next_line(output, code=2)
+        project.run_next_line(output, code=EXIT_USAGE)
         project.write("a b/PLAN.md", project.read("a b/PLAN.md") + ONE_TASK)
         project.run("bootstrap", "a b")
         project.run_next_line(output)
-        assert "[x] Alpha" in project.read("a b/PLAN.md") and len(project.prompts) == 1
+        assert "[x] Alpha" in project.read("a b/PLAN.md")
+        assert len(project.prompts) == 1
         project.run("bootstrap", "a b", "-f")
         assert "Alpha" not in project.read("a b/PLAN.md")
 
@@ -1078,28 +1157,44 @@ class TestOtherCommands:
         output = project.prepare().run(
             "doctor", "--check", "touch ../checked", "-m", "scripted/typo-9"
         )
-        assert "1.12.0" in output and "typo-9" in output and (project.root / "checked").exists()
-        assert os.listdir(project.directory) == ["PLAN.md"] and not project.requests
-        project.run("doctor", "--pi-bin", "no-such-pi", code=2)
+        assert "1.12.0" in output
+        assert "typo-9" in output
+        assert (project.root / "checked").exists()
+        assert os.listdir(project.directory) == ["PLAN.md"]
+        assert not project.requests
+        project.run("doctor", "--pi-bin", "no-such-pi", code=EXIT_USAGE)
 
-    def test_doctor_validates_pi_for_a_finished_plan_and_beside_a_running_loop(self, project):
-        project.prepare("- [x] a\n").run("doctor", "--pi-bin", "false", code=2)
+    def test_doctor_validates_pi_for_a_finished_plan(self, project):
+        project.prepare("- [x] a\n").assert_rejected("doctor", "--pi-bin", "false", naming="code 1")
+
+    def test_doctor_does_not_affect_a_running_loop(self, project):
         process = project.prepare(ONE_TASK, run_bash(BARRIER)).start_until_barrier("run")
-        project.run("doctor")
+        assert "1.12.0" in project.run("doctor")
         project.release_barrier()
         project.finish(process)
+        assert project.get_counter("iterations") == 1
 
     def test_dry_run_starts_and_writes_nothing(self, project):
         output = project.prepare("Shared.\n- [x] a\n- [ ] b\n- [!] c\n").run("run", "--dry-run")
         assert output.startswith("2 done a\n3 open b\n4 blocked c\n\n")
-        assert "Shared." in output and "Your task:\n- [ ] b" in output
+        assert "Shared." in output
+        assert "Your task:\n- [ ] b" in output
         assert GOAL[1] in project.run("run", *GOAL, "--dry-run")
-        assert os.listdir(project.directory) == ["PLAN.md"] and not project.requests
+        assert os.listdir(project.directory) == ["PLAN.md"]
+        assert not project.requests
 
     def test_no_arguments_print_the_help(self, project):
-        assert "bootstrap" in project.run() and project.run("--version").startswith("piloop ")
+        assert project.run() == project.run("--help")
+        assert "bootstrap" in project.run()
+
+    def test_version_is_printed(self, project):
+        assert re.fullmatch(r"piloop \d+\.\d+\S*\n", project.run("--version"))
+
+    def test_help_has_no_color_codes_under_force_color(self, project):
         project.environment["FORCE_COLOR"] = "1"
-        assert "envelope" not in project.run("run", "--help")
+        help_text = project.run("run", "--help")
+        assert "--max-iterations" in help_text
+        assert "\x1b" not in help_text
 
     def test_pi_loads_the_skill(self, project):
         project.write("../piloop/SKILL.md", project.run("skill"))
@@ -1109,13 +1204,14 @@ class TestOtherCommands:
     def test_detach_and_follow(self, project):
         project.prepare(ONE_TASK, run_bash(BARRIER), decide("block"))
         process = project.start("run", "--detach", stdout=subprocess.PIPE)
-        assert b"status --follow" in process.communicate(timeout=60)[0] and process.returncode == 0
+        assert b"status --follow" in process.communicate(timeout=60)[0]
+        assert process.returncode == EXIT_SUCCESS
         assert project.get_status()["status"] == "running"
         follower = project.start("status", "--follow")
         wait_until(lambda: " tool " in follower.output_path.read_text())
         project.release_barrier()
-        assert project.finish(follower, 3) == project.read(".piloop/log")
-        assert "--detach" in project.run("status", "--follow", code=3)
+        assert project.finish(follower, EXIT_BLOCKED) == project.read(".piloop/log")
+        assert "--detach" in project.run("status", "--follow", code=EXIT_BLOCKED)
 
 
 BUSY_STATES = {
@@ -1132,20 +1228,27 @@ class TestControl:
         assert project.get_status()["task"] == "Alpha"
         project.assert_rejected("run", naming="running")
         project.release_barrier()
-        output = project.finish(process, 6)
-        assert project.markers == ["x", " "] and not project.list_hook_statuses()
+        output = project.finish(process, EXIT_PAUSED)
+        assert project.markers == ["x", " "]
+        assert not project.list_hook_statuses()
         project.run_next_line(output)
 
     @parametrize("during", BUSY_STATES)
-    @parametrize("command, status", [("pause --now", "paused"), ("stop", "stopped")])
-    def test_immediate_commands_act_in_any_state(self, project, during, command, status):
+    @parametrize(
+        "command, status, code",
+        [("pause --now", "paused", EXIT_PAUSED), ("stop", "stopped", EXIT_STOPPED)],
+    )
+    def test_immediate_commands_take_effect_in_any_state(
+        self, project, during, command, status, code
+    ):
         steps, options, wait_for_state = BUSY_STATES[during]
         process = project.prepare(ONE_TASK, *steps).start("run", *HOOK, *options)
         wait_for_state(project)
         project.run(*command.split())
-        project.finish(process, 6)
+        project.finish(process, code)
         assert project.get_status()["status"] == status
-        assert project.markers == [" "] and not project.list_hook_statuses()
+        assert project.markers == [" "]
+        assert not project.list_hook_statuses()
 
     @parametrize("during", BUSY_STATES)
     def test_abort_is_not_a_stall(self, project, during):
@@ -1158,7 +1261,7 @@ class TestControl:
         project.finish(process)
         assert project.get_counter("iterations") == 2
 
-    def test_note_reaches_the_running_agent_and_later_tasks(self, project):
+    def test_note_is_sent_to_the_running_agent_and_later_tasks(self, project):
         process = project.prepare(TWO_TASKS, run_bash(BARRIER)).start_until_barrier("run")
         project.run("steer", "/use tabs")
         project.release_barrier()
@@ -1166,25 +1269,28 @@ class TestControl:
         assert [prompt.count("/use tabs") for prompt in project.prompts] == [0, 1, 1]
 
     def test_all_long_notes_are_sent(self, project):
-        project.prepare(create_plan(3)).run("run", "--max-iterations", 1, code=4)
+        project.prepare(create_plan(3)).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         notes = [f"Note {number} " + "x" * 2000 for number in range(4)]
         for note in notes:
             project.run("steer", "-", stdin=note.encode())
         project.run("resume", "--max-iterations", 3)
-        assert all(prompt.count(note) == 1 for note in notes for prompt in project.prompts[1:])
+        _, second_prompt, third_prompt = project.prompts
+        assert [second_prompt.count(note) for note in notes] == [1, 1, 1, 1]
+        assert [third_prompt.count(note) for note in notes] == [1, 1, 1, 1]
 
     def test_note_ends_a_wait_and_enters_a_conversation_once(self, project):
         steps = continue_after(9999), decide("block"), NO_DECISION, continue_after(0)
         process = project.prepare(None, *steps).start("run", *GOAL)
         project.wait_for_status("waiting")
         project.run("steer", "First")
-        project.finish(process, 3)
+        project.finish(process, EXIT_BLOCKED)
         project.run("steer", "Second")
-        assert "Second" in project.run("status") and len(project.requests) == 2
+        assert "Second" in project.run("status")
+        assert len(project.requests) == 2
         project.run("resume")
         assert re.findall("First|Second", project.requests[-1].text) == ["First", "Second"]
 
-    def test_note_that_the_model_never_saw_is_sent_again(self, project):
+    def test_undelivered_note_is_sent_again(self, project):
         process = project.prepare(None, run_bash(BARRIER), decide("complete")).start_until_barrier(
             "run", *GOAL
         )
@@ -1193,7 +1299,7 @@ class TestControl:
         project.finish(process)
         assert "Use tabs" in project.prompts[-1]
 
-    def test_note_that_pi_still_holds_is_sent_once(self, project):
+    def test_note_queued_in_pi_is_sent_once(self, project):
         project.prepare(None, continue_after(0), decide("complete"))
         process = project.start(
             "run", *GOAL, "--poll-interval", "1h", *project.inject_fault("no_settled", "prompt")
@@ -1204,15 +1310,16 @@ class TestControl:
         project.finish(process)
         assert project.requests[-1].text.count("Use tabs") == 1
 
-    def test_update_acts_inside_an_iteration(self, project):
+    def test_update_takes_effect_during_an_iteration(self, project):
         process = project.prepare(ONE_TASK, run_bash(BARRIER)).start_until_barrier(
             "run", "--check", "false", *HOOK
         )
-        project.run("update", "--check", "no-such-check", code=2)
+        project.run("update", "--check", "no-such-check", code=EXIT_USAGE)
         project.run("update", "--check", "", "--on-attention", "")
         project.release_barrier()
         project.finish(process)
-        assert not project.list_hook_statuses() and project.get_counter("iterations") == 1
+        assert not project.list_hook_statuses()
+        assert project.get_counter("iterations") == 1
 
     @parametrize("delay", [0, 0.1, 0.2, 0.3])
     def test_no_command_is_lost_when_the_loop_exits_concurrently(self, project, delay):
@@ -1238,17 +1345,18 @@ class TestControl:
         assert project.get_status()["status"] == "stopped"
 
     def test_stop_during_the_validation_of_resume_takes_effect(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         process = project.start_until_barrier("resume", "--check", BARRIER, "--max-iterations", 9)
         project.run("stop")
-        project.finish(process, 6)
+        project.finish(process, EXIT_STOPPED)
         assert project.get_status()["status"] == "stopped"
 
     def test_stop_works_without_the_log_directory(self, project):
         project.prepare(TWO_TASKS).write("../logs/run")
-        project.run("run", "--max-iterations", 1, "--log", "../logs/run", code=4)
+        project.run("run", "--max-iterations", 1, "--log", "../logs/run", code=EXIT_LIMIT)
         shutil.rmtree(project.root / "logs")
         project.run("stop")
+        assert project.get_status()["status"] == "stopped"
 
     def test_repeated_note_is_sent_again(self, project):
         second_barrier = run_bash(BARRIER.replace("../re", "../second-re"))
@@ -1270,13 +1378,13 @@ class TestControl:
         )
         project.run("stop")
         project.start("pause", "--now").wait()
-        project.finish(process, 6)
+        project.finish(process, EXIT_STOPPED)
         assert project.get_status()["status"] == "stopped"
 
     def test_agent_cannot_raise_its_own_limits(self, project):
         project.prepare(TWO_TASKS, run_bash(f"{PILOOP} update --max-tokens 0; echo $? > ../code"))
-        project.run("run", "--max-tokens", 1500, code=4)
-        assert project.read("../code") == "2\n"
+        project.run("run", "--max-tokens", 1500, code=EXIT_LIMIT)
+        assert int(project.read("../code")) == EXIT_USAGE
 
 
 # === CLI: plan loop ===============================================================================
@@ -1292,27 +1400,29 @@ class TestPlanLoop:
         )
         assert project.markers == ["x", "x", "x", "MANUAL"]
         assert [len(request.user_messages) for request in project.requests] == [1, 1, 1, 1]
-        assert "Beta" not in project.requests[0].text and "Did it" not in project.prompts[1]
+        assert "Beta" not in project.requests[0].text
+        assert "Did it" not in project.prompts[1]
         status = project.get_status()
         assert project.read_json_lines("../hook.jsonl") == [status]
         assert project.read_json_lines(".piloop/history.jsonl") == [status]
-        assert (status["version"], status["status"], status["objective"]) == (
-            1,
-            "completed",
-            "PLAN.md",
-        )
-        assert status["evidence"]["origin"] == "extension" and "Sign" in status["evidence"]["text"]
-        assert (
-            Path(status["session"]).exists()
-            and status["task"] is status["next_iteration_at"] is None
-        )
+        assert status["version"] == 1
+        assert status["status"] == "completed"
+        assert status["objective"] == "PLAN.md"
+        assert status["evidence"]["origin"] == "extension"
+        assert "Sign" in status["evidence"]["text"]
+        assert Path(status["session"]).exists()
+        assert status["task"] is None
+        assert status["next_iteration_at"] is None
         counters = status["counters"]
         assert (counters["tokens"], counters["cost"]) == project.get_session_usage()
-        assert (counters["tasks_done"], counters["tasks_total"]) == (3, 3)
+        assert counters["tasks_done"] == 3
+        assert counters["tasks_total"] == 3
         assert re.search(r" start .*scripted/model.*pi 1\.12\.0.*100 iterations", output)
-        assert "task    #2 [########----] 2/3 Beta" in output and "tool    bash echo step" in output
+        assert "task    #2 [########----] 2/3 Beta" in output
+        assert "tool    bash echo step" in output
         assert all(re.match(r"\d\d:\d\d:\d\d \w+ +\S", line) for line in output.splitlines())
-        assert output == project.read(".piloop/log") and " next " in output.splitlines()[-1]
+        assert output == project.read(".piloop/log")
+        assert " next " in output.splitlines()[-1]
         assert (project.directory / ".piloop").stat().st_mode & 0o777 == 0o700
 
     def test_only_markers_change(self, project):
@@ -1322,11 +1432,12 @@ class TestPlanLoop:
             "\ufeff- [ ] Same\r\n- [ ] Same\r\n- [ ] Same", *complete_task(), decide("block")
         )
         target.chmod(0o640)
-        project.run("run", code=3)
+        project.run("run", code=EXIT_BLOCKED)
         assert (
             project.read("PLAN.md") == "\ufeff- [x] Same\r\n- [BLOCKED: Summary] Same\r\n- [x] Same"
         )
-        assert project.plan.is_symlink() and target.stat().st_mode & 0o777 == 0o640
+        assert project.plan.is_symlink()
+        assert target.stat().st_mode & 0o777 == 0o640
 
     def test_completion_tag_is_neither_read_nor_written(self, project):
         plan = f"<plan-complete>Done</plan-complete>\n\n{ONE_TASK}"
@@ -1335,38 +1446,49 @@ class TestPlanLoop:
         project.prepare().run("run")
         assert project.read("PLAN.md") == "- [x] Alpha\n"
 
-    @parametrize("plan, code", [("- [x] a\n- [SKIP] b\n", 0), ("- [!] a\n", 3)])
+    @parametrize(
+        "plan, code", [("- [x] a\n- [SKIP] b\n", EXIT_SUCCESS), ("- [!] a\n", EXIT_BLOCKED)]
+    )
     def test_plan_with_no_open_task_does_not_start_pi(self, project, plan, code):
         output = project.prepare(plan).run("run", "--pi-bin", "false", code=code)
         assert os.listdir(project.directory) == ["PLAN.md"]
         assert ("edit its marker" if code else "add tasks") in output
 
     def test_paused_plan_that_the_user_finished_does_not_start_pi(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         project.shell(MARK_ALL_DONE)
         project.run("run", "--pi-bin", "false")
+        assert project.get_status()["status"] == "completed"
+        assert project.get_counter("iterations") == 1
 
     @parametrize("decision", ["block", "fail"])
     def test_blocked_task_is_skipped_and_can_be_retried(self, project, decision):
-        project.prepare(TWO_TASKS, decide(decision, "no [key]\n- [ ] x")).run("run", code=3)
+        project.prepare(TWO_TASKS, decide(decision, "no [key]\n- [ ] x")).run(
+            "run", code=EXIT_BLOCKED
+        )
         assert project.read("PLAN.md") == "- [BLOCKED: no (key) - ( ) x] Alpha\n- [x] Beta\n"
-        assert "Alpha" in project.prompts[1] and "key" not in project.prompts[1]
-        project.run("resume", code=3)
+        assert "Alpha" in project.prompts[1]
+        assert "key" not in project.prompts[1]
+        project.run("resume", code=EXIT_BLOCKED)
         project.run("resume", "--retry-blocked")
-        assert project.markers == ["x", "x"] and "no [key]" in project.prompts[2]
+        assert project.markers == ["x", "x"]
+        assert "no [key]" in project.prompts[2]
 
     def test_next_line_answers_the_first_question(self, project):
         hook = "--on-attention", 'echo "$PILOOP_STATUS $PILOOP_SUMMARY" >> ../summaries'
         project.prepare(TWO_TASKS, decide("block", "Which port?"))
-        output = project.shell(f"cd /; {PILOOP} -C {project.directory} run {shlex.join(hook)}", 3)
+        output = project.shell(
+            f"cd /; {PILOOP} -C {project.directory} run {shlex.join(hook)}", EXIT_BLOCKED
+        )
         assert re.match(r"blocked .*Which port\?", project.read("../summaries"))
         assert project.get_status()["evidence"]["origin"] == "agent"
         project.run_next_line(output.replace("YOUR ANSWER", "Port 80"))
-        assert "Port 80" in project.prompts[-1] and "Which port?" in project.prompts[-1]
+        assert "Port 80" in project.prompts[-1]
+        assert "Which port?" in project.prompts[-1]
 
     def test_answer_names_its_question_for_other_blocked_tasks(self, project):
         project.prepare(TWO_TASKS, decide("block", "Use UTC?"), decide("block", "Drop the table?"))
-        project.run_next_line(project.run("run", code=3).replace("YOUR ANSWER", "Yes"))
+        project.run_next_line(project.run("run", code=EXIT_BLOCKED).replace("YOUR ANSWER", "Yes"))
         assert "Drop the table?" in project.prompts[-1]
         assert re.search(r'Yes \(in reply to ".*Use UTC\?"\)', project.prompts[-1])
 
@@ -1374,16 +1496,20 @@ class TestPlanLoop:
         project.prepare(
             f"{TWO_TASKS}- [BLOCKED: not before the backup] Drop\n", decide("block", times=2)
         )
-        project.run("run", code=3)
+        project.run("run", code=EXIT_BLOCKED)
         project.write("PLAN.md", project.read("PLAN.md").replace("Summary] Beta", "mine now] Beta"))
-        output = project.run("resume", "--retry-blocked", code=3)
+        output = project.run("resume", "--retry-blocked", code=EXIT_BLOCKED)
         assert project.markers == ["x", "BLOCKED: mine now", "BLOCKED: not before the backup"]
-        assert "marker" in output and "--retry-blocked" not in output and "steer" not in output
+        assert "marker" in output
+        assert "--retry-blocked" not in output
+        assert "steer" not in output
         assert "edit line 3 of the plan" in project.run("report")
 
     @parametrize("heading", ["Old", "New"])
     def test_reopened_task_gets_its_question_after_a_move(self, project, heading):
-        project.prepare(f"# Old\n{TWO_TASKS}", decide("block", "Which port?")).run("run", code=3)
+        project.prepare(f"# Old\n{TWO_TASKS}", decide("block", "Which port?")).run(
+            "run", code=EXIT_BLOCKED
+        )
         project.write("PLAN.md", f"# {heading}\n- [ ] First\n- [x] Beta\n- [ ] Alpha\n  Port 80.\n")
         project.run("resume")
         assert ["Which port?" in prompt for prompt in project.prompts[2:]] == [False, True]
@@ -1391,7 +1517,8 @@ class TestPlanLoop:
     def test_continue_after_work_is_not_a_stall(self, project):
         project.prepare(ONE_TASK, *[run_bash("true"), decide("continue", "Halfway")] * 4)
         project.run("run", "--max-stalls", 2)
-        assert project.get_counter("iterations") == 5 and "Halfway" in project.prompts[1]
+        assert project.get_counter("iterations") == 5
+        assert "Halfway" in project.prompts[1]
 
     def test_continue_waits_at_most_the_iteration_timeout(self, project):
         process = project.prepare(ONE_TASK, continue_after(9999)).start(
@@ -1418,10 +1545,13 @@ class TestPlanLoop:
     )
     def test_task_without_progress_is_auto_blocked(self, project, steps, iterations):
         project.prepare(TWO_TASKS, *[step | {"when": "Alpha"} for step in steps])
-        output = project.run("run", "--max-stalls", 2, *HOOK, code=5)
-        assert project.markers[0].startswith("BLOCKED: ") and project.markers[1] == "x"
-        assert project.list_hook_statuses() == ["stalled"] and len(project.requests) < 40
-        assert project.get_counter("iterations") == iterations + 1 and "steer" not in output
+        output = project.run("run", "--max-stalls", 2, *HOOK, code=EXIT_ERROR)
+        assert project.markers[0].startswith("BLOCKED: ")
+        assert project.markers[1] == "x"
+        assert project.list_hook_statuses() == ["stalled"]
+        assert len(project.requests) < 40
+        assert project.get_counter("iterations") == iterations + 1
+        assert "steer" not in output
         project.prepare(None).run_next_line(output)
 
     @parametrize(
@@ -1442,24 +1572,28 @@ class TestPlanLoop:
     )
     def test_legitimate_repeated_calls_are_not_repetition(self, project, steps):
         project.prepare(ONE_TASK, *steps).run("run", "--max-iterations", 1)
+        assert project.markers == ["x"]
+        assert project.get_counter("iterations") == 1
 
     def test_stalls_of_one_task_do_not_count_for_the_next(self, project):
         project.prepare(TWO_TASKS, *[decide("continue"), *complete_task()] * 2).run(
             "run", "--max-stalls", 2
         )
+        assert project.markers == ["x", "x"]
+        assert project.get_counter("iterations") == 4
 
     def test_five_consecutive_blocks_pause(self, project):
         project.prepare(
             create_plan(12), decide("block", times=4), *complete_task(), decide("block", times=6)
         )
-        project.run("run", code=3)
+        project.run("run", code=EXIT_BLOCKED)
         assert project.markers[9:] == ["BLOCKED: Summary", " ", " "]
-        project.run("run", code=3)
+        project.run("run", code=EXIT_BLOCKED)
         assert project.markers[10:] == ["BLOCKED: Summary", "x"]
 
     def test_three_consecutive_auto_blocks_pause(self, project):
         output = project.prepare(create_plan(5)).run(
-            "run", "--check", "false", "--max-stalls", 1, code=5
+            "run", "--check", "false", "--max-stalls", 1, code=EXIT_ERROR
         )
         assert project.markers[3:] == [" ", " "]
         project.run("update", "--check", "true")
@@ -1468,31 +1602,33 @@ class TestPlanLoop:
 
     def test_block_that_breaks_the_check_pauses(self, project):
         project.prepare(TWO_TASKS, run_bash("touch broken"), decide("block"))
-        project.run("run", "--check", "! ls broken", code=3)
-        assert "Alpha" in project.get_status()["summary"] and project.markers[1] == " "
-        project.prepare(None, run_bash("rm broken")).run("resume", code=3)
+        project.run("run", "--check", "! ls broken", code=EXIT_BLOCKED)
+        assert "Alpha" in project.get_status()["summary"]
+        assert project.markers[1] == " "
+        project.prepare(None, run_bash("rm broken")).run("resume", code=EXIT_BLOCKED)
         assert project.markers[1] == "x"
 
     def test_check_that_needs_a_task_does_not_pause_after_a_block(self, project):
         project.prepare(create_plan(3), *complete_task(), decide("block"))
-        project.run("run", "--check", '[ "$PILOOP_TASK" ]', code=3)
+        project.run("run", "--check", '[ "$PILOOP_TASK" ]', code=EXIT_BLOCKED)
         assert project.markers == ["x", "BLOCKED: Summary", "x"]
 
     def test_heading_is_one_task(self, project):
         project.prepare_repository(plan=HEADING_PLAN)
         project.run("run", "--commit", "--check", 'echo "$PILOOP_TASK" >> ../checked')
-        assert (
-            project.read("../checked") == "\nTask 1: Retry\nTask 2\n" and len(project.prompts) == 2
-        )
+        assert project.read("../checked") == "\nTask 1: Retry\nTask 2\n"
+        assert len(project.prompts) == 2
         assert project.list_subjects()[:2] == ["Task 1: Retry", "Task 2"]
 
     def test_only_the_assigned_checkboxes_are_marked_done(self, project):
         project.prepare(HEADING_PLAN, run_bash("sed -i '3a- [ ] New' PLAN.md"))
-        project.run("run", "--max-iterations", 1, code=4)
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         assert project.markers == ["x", "x", " ", " "]
 
     def test_heading_is_blocked_at_its_first_open_checkbox(self, project):
-        project.prepare(HEADING_PLAN, run_bash(MARK_FIRST_DONE), decide("block")).run("run", code=3)
+        project.prepare(HEADING_PLAN, run_bash(MARK_FIRST_DONE), decide("block")).run(
+            "run", code=EXIT_BLOCKED
+        )
         assert project.markers == ["BLOCKED: Summary", " ", "x"]
 
     def test_task_headings_without_checkboxes_are_not_ignored(self, project):
@@ -1520,23 +1656,24 @@ class TestPlanLoop:
             run_bash("touch a; sed -i '1a\\  - [ ] Child' PLAN.md"), decide("continue")
         )
         project.run("run", "--commit")
-        assert project.list_subjects() == ["Child", "Alpha", "Beta"] and "a" in project.read_tree()
+        assert project.list_subjects() == ["Child", "Alpha", "Beta"]
+        assert "a" in project.read_tree()
 
     def test_unfinished_task_precedes_a_new_first_task(self, project):
         project.prepare(
             ONE_TASK, run_bash("sed -i '1i- [ ] Earlier' PLAN.md"), decide("continue")
         ).run("run")
-        assert [request.task[6:] for request in project.requests[::2]] == [
-            "Alpha",
-            "Alpha",
-            "Earlier",
+        assert [request.task for request in project.requests[::2]] == [
+            "- [ ] Alpha",
+            "- [ ] Alpha",
+            "- [ ] Earlier",
         ]
 
     def test_iteration_limit_is_a_total(self, project):
-        output = project.prepare(create_plan(3)).run("run", "--max-iterations", 1, code=4)
-        project.run("run", "--detach", code=4)
+        output = project.prepare(create_plan(3)).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.run("run", "--detach", code=EXIT_LIMIT)
         assert len(project.requests) == 2
-        project.run_next_line(output, code=4)
+        project.run_next_line(output, code=EXIT_LIMIT)
         project.run("run", "--plan", "./PLAN.md", "--max-iterations", 3)
         assert project.get_counter("tokens") == 6000
 
@@ -1555,10 +1692,9 @@ class TestPlanLoop:
             run_bash("echo 1 >> old; echo 1 > new", when="Alpha"),
             run_bash(command, when="Beta"),
         )
-        output = project.prepare_repository(*steps).run("run", code=3)
-        assert ("new" if "clean" in command else "old") in project.get_status()["evidence"][
-            "text"
-        ].split()
+        output = project.prepare_repository(*steps).run("run", code=EXIT_BLOCKED)
+        lost_file = "new" if "clean" in command else "old"
+        assert lost_file in project.get_status()["evidence"]["text"].split()
         project.run_next_line(output)
 
     @parametrize(
@@ -1576,26 +1712,28 @@ class TestPlanLoop:
             run_bash(command, when="Beta"),
         )
         project.prepare_repository(*steps).run("run")
+        assert project.get_status()["status"] == "completed"
+        assert project.read("old") == "old\n1\n"
+        assert project.read("new") == "1\n"
 
     def test_discarding_is_detected_in_a_repository_that_a_task_created(self, project):
         steps = run_bash("git init -q; touch a"), run_bash("git clean -qf a", when="Beta")
-        project.prepare(TWO_TASKS, *steps).run("run", code=3)
+        project.prepare(TWO_TASKS, *steps).run("run", code=EXIT_BLOCKED)
         assert project.get_status()["evidence"]["text"] == "a"
 
     def test_repository_that_the_agent_replaces_does_not_pause(self, project):
         command = "rm -rf .git; git init -q; git checkout -qb new; git add old; git commit -qm A"
         project.prepare_repository(run_bash(command)).run("run")
+        assert project.get_status()["status"] == "completed"
+        assert project.markers == ["x", "x"]
 
     def test_mixed_failures_leave_all_feasible_tasks_done(self, project):
         steps = list(fake_pi.create_mixed_failure_steps())
         next(step for step in steps if step["when"] == "Task 13.")["tools"][0][1]["timeout"] = 1
         project.prepare_repository(*steps, plan=create_plan(30))
-        project.run("run", "--commit", "--check", "test ! -e broken", code=5)
-        assert [number for number, marker in enumerate(project.markers, 1) if marker != "x"] == [
-            3,
-            8,
-            18,
-        ]
+        project.run("run", "--commit", "--check", "test ! -e broken", code=EXIT_ERROR)
+        unfinished = [number for number, marker in enumerate(project.markers, 1) if marker != "x"]
+        assert unfinished == [3, 8, 18]
         assert project.read_tree().keys() - {"PLAN.md"} == {"old", "work.txt", "long.txt"}
 
 
@@ -1611,9 +1749,13 @@ class TestPrompt:
             body = request.body
             prefix = json.dumps([body["tools"], body.get("system") or body["messages"][0]])
             prefixes.add((prefix, body.get("prompt_cache_key")))
-            assert "Convention 499" in prefix and len(json.dumps(body["messages"][-1])) < 3000
+            assert "Convention 499" in prefix
+            assert len(json.dumps(body["messages"][-1])) < 3000
         ((prefix, cache_key),) = prefixes
-        assert "cache_control" in prefix if model == "messages/model" else cache_key
+        if model == "messages/model":
+            assert "cache_control" in prefix
+        else:
+            assert cache_key
 
     def test_finished_session_is_not_compacted(self, project):
         steps = run_bash("seq 2000"), run_bash("seq 2001"), decide("complete", tokens=199_000)
@@ -1621,13 +1763,14 @@ class TestPrompt:
         assert len(project.requests) == 3
 
     @parametrize("objective", [(), ("--goal", "Alpha")])
-    def test_prompt_survives_a_compaction(self, project, objective):
+    def test_prompt_is_kept_after_a_compaction(self, project, objective):
         steps = run_bash("seq 2000"), run_bash("seq 2001", tokens=199_000), run_bash("true")
         project.prepare(ONE_TASK, *steps, compaction={"keepRecentTokens": 100}).run(
             "run", *objective
         )
         last_text = project.requests[-1].text
-        assert "A summary without the task." in last_text and project.prompts[0] in last_text
+        assert "A summary without the task." in last_text
+        assert project.prompts[0] in last_text
         counters = project.get_status()["counters"]
         assert (counters["tokens"], counters["cost"]) == project.get_session_usage()
 
@@ -1637,7 +1780,7 @@ class TestPrompt:
         assert project.prompts[0].startswith("Take the next task of PLAN.md")
         assert [request.task for request in project.requests[::2]] == ["- [ ] Alpha", "- [ ] Beta"]
 
-    def test_only_notes_about_accepted_work_reach_later_tasks(self, project):
+    def test_only_notes_about_accepted_work_are_sent_to_later_tasks(self, project):
         steps = (
             run_bash("true"),
             decide("continue", note="Early note"),
@@ -1648,19 +1791,20 @@ class TestPrompt:
             decide("continue", note="Stale"),
             decide("block", note="Stale too"),
         )
-        project.prepare_repository(*steps, plan=create_plan(3)).run("run", "--commit", code=3)
-        last_prompt = project.prompts[-1]
-        assert (
-            "Early note" in last_prompt
-            and "Kept note" in last_prompt
-            and "Stale" not in last_prompt
+        project.prepare_repository(*steps, plan=create_plan(3)).run(
+            "run", "--commit", code=EXIT_BLOCKED
         )
+        last_prompt = project.prompts[-1]
+        assert "Early note" in last_prompt
+        assert "Kept note" in last_prompt
+        assert "Stale" not in last_prompt
 
-    def test_documents_beside_tasks_md_are_listed(self, project):
+    def test_markdown_files_in_the_directory_of_tasks_md_are_listed(self, project):
         for name in "tasks.md", "design.md", "data.csv":
             project.write(f"spec/{name}", ONE_TASK)
         output = project.run("run", "--plan", "spec/tasks.md", "--dry-run")
-        assert "design.md" in output and "data.csv" not in output
+        assert "design.md" in output
+        assert "data.csv" not in output
 
 
 class TestDecisions:
@@ -1676,37 +1820,39 @@ class TestDecisions:
         ],
     )
     def test_second_invalid_decision_pauses_a_goal(self, project, step):
-        output = project.prepare(None, step, step).run("run", *GOAL, code=5)
+        output = project.prepare(None, step, step).run("run", *GOAL, code=EXIT_ERROR)
         status = project.get_status()
-        assert (status["status"], status["counters"]["iterations"]) == ("protocol_error", 1)
+        assert status["status"] == "protocol_error"
+        assert status["counters"]["iterations"] == 1
         project.run_next_line(output)
 
     @parametrize(
-        "steps, code",
+        "steps, code, prompt_count",
         [
-            ([NO_DECISION], 0),
-            ([decide("done")], 0),
-            ([decide("done"), NO_DECISION], 5),
-            ([NO_DECISION, decide("done")], 5),
+            ([NO_DECISION], EXIT_SUCCESS, 2),
+            ([decide("done")], EXIT_SUCCESS, 1),  # The validation error is the reminder.
+            ([decide("done"), NO_DECISION], EXIT_ERROR, 1),
+            ([NO_DECISION, decide("done")], EXIT_ERROR, 2),
         ],
     )
-    def test_there_is_exactly_one_reminder(self, project, steps, code):
+    def test_there_is_exactly_one_reminder(self, project, steps, code, prompt_count):
         project.prepare(None, *steps, decide("complete")).run("run", *GOAL, code=code)
-        assert len(project.prompts) == 1 + (steps[0] is NO_DECISION)
+        assert len(project.prompts) == prompt_count
 
     def test_done_marker_counts_as_complete(self, project):
         project.prepare(ONE_TASK, run_bash(MARK_FIRST_DONE), NO_DECISION).run("run")
-        assert len(project.requests) == 2 and project.markers == ["x"]
+        assert len(project.requests) == 2
+        assert project.markers == ["x"]
 
     @parametrize("decision, marker", [("continue", " "), ("block", "BLOCKED: Summary")])
     def test_decision_overrides_a_done_marker(self, project, decision, marker):
         project.prepare(TWO_TASKS, run_bash(MARK_FIRST_DONE), decide(decision))
-        project.run("run", "--max-iterations", 1, code=4)
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         assert project.markers == [marker, " "]
 
     def test_last_decision_counts(self, project):
         project.prepare(None, combine_calls(decide("complete"), decide("fail"))).run(
-            "run", *GOAL, code=1
+            "run", *GOAL, code=EXIT_FAILED
         )
         assert len(project.requests) == 1
 
@@ -1720,7 +1866,11 @@ class TestDecisions:
     )
     def test_failed_tool_call_discards_the_decision(self, project, steps):
         calls = combine_calls(*steps)
-        project.prepare(None, calls, NO_DECISION, decide("block")).run("run", *GOAL, code=3)
+        project.prepare(None, calls, NO_DECISION, decide("block")).run(
+            "run", *GOAL, code=EXIT_BLOCKED
+        )
+        assert project.get_status()["status"] == "blocked"
+        assert len(project.requests) == 3
 
     def test_note_discards_the_decision(self, project):
         calls = combine_calls(decide("complete"), run_bash(BARRIER))
@@ -1729,11 +1879,15 @@ class TestDecisions:
         )
         project.run("steer", "Wait")
         project.release_barrier()
-        project.finish(process, 1)
+        project.finish(process, EXIT_FAILED)
+        assert project.get_status()["status"] == "failed"
+        assert "Wait" in project.requests[1].text
 
     def test_crash_of_pi_discards_the_decision(self, project):
         calls = combine_calls(decide("complete"), run_bash(f"sleep 0.5; {KILL_PI}"))
-        project.prepare(None, calls, decide("block")).run("run", *GOAL, code=3)
+        project.prepare(None, calls, decide("block")).run("run", *GOAL, code=EXIT_BLOCKED)
+        assert project.get_status()["status"] == "blocked"
+        assert project.get_counter("iterations") == 2
 
     @parametrize(
         "options, expected",
@@ -1768,7 +1922,8 @@ class TestConcurrentEdits:
         plan = f"Prose.\n{create_plan(3)}- [x] Old\n"
         output = project.prepare_repository(call, plan=plan).run("run", "--commit")
         assert project.read("PLAN.md") == plan.replace("[ ]", "[x]")
-        assert project.get_counter("iterations") == 3 and not project.list_backups()
+        assert project.get_counter("iterations") == 3
+        assert not project.list_backups()
         assert (project.directory / re.search(r"\.piloop/overwritten\S+md", output)[0]).exists()
         assert ["restored" in prompt for prompt in project.prompts] == [False, True, False]
 
@@ -1779,12 +1934,13 @@ class TestConcurrentEdits:
             run_bash("echo '- [ ] More' >> PLAN.md"),
         )
         output = project.prepare_repository(*steps, files={"PLAN.md": ONE_TASK}).run("run")
-        assert project.markers == ["x"] * 3 and "overwritten" not in output
+        assert project.markers == ["x"] * 3
+        assert "overwritten" not in output
 
     @parametrize("marker", ["[SKIP]", "[ ] [MANUAL]", "[BLOCKED: no key]"])
     def test_agent_that_closes_its_own_task_has_blocked_it(self, project, marker):
         project.prepare(ONE_TASK, run_bash(f"sed -i 's/\\[ \\]/{marker}/' PLAN.md")).run(
-            "run", code=3
+            "run", code=EXIT_BLOCKED
         )
         assert re.fullmatch(r"- \[BLOCKED: [^]]+\] Alpha\n", project.read("PLAN.md"))
         assert project.get_counter("iterations") == 1
@@ -1812,7 +1968,7 @@ class TestConcurrentEdits:
         )
         project.write("PLAN.md", edited)
         project.release_barrier()
-        project.finish(process, 4)
+        project.finish(process, EXIT_LIMIT)
         assert project.markers == expected
 
     def test_rewording_during_a_long_call_that_names_the_plan_is_kept(self, project):
@@ -1826,19 +1982,23 @@ class TestConcurrentEdits:
     @parametrize("edit", ["2s/ ]/x]/", "2s/ ]/SKIP]/", "2d"])
     def test_task_closed_by_a_script_pauses_at_the_end(self, project, edit):
         project.prepare(create_plan(3), project.run_indirectly(f"sed -i '{edit}' PLAN.md"))
-        output = project.run("run", *HOOK, code=3)
-        assert "Task 02." in project.get_status()["evidence"]["text"] and " " not in project.markers
+        output = project.run("run", *HOOK, code=EXIT_BLOCKED)
+        assert "Task 02." in project.get_status()["evidence"]["text"]
+        assert " " not in project.markers
         project.run_next_line(output)
         assert project.list_hook_statuses() == ["blocked", "completed"]
 
     @parametrize(
         "command", ["rm PLAN.md", "echo '# Done' > PLAN.md", "sed -i '/\\[ \\]/d' PLAN.md"]
     )
-    def test_lost_plan_is_a_protocol_error(self, project, command):
+    def test_deleted_or_emptied_plan_is_a_protocol_error(self, project, command):
         plan = f"- [x] Old\n{TWO_TASKS}"
-        output = project.prepare(plan, project.run_indirectly(command)).run("run", *HOOK, code=5)
+        output = project.prepare(plan, project.run_indirectly(command)).run(
+            "run", *HOOK, code=EXIT_ERROR
+        )
         assert project.list_hook_statuses() == ["protocol_error"]
-        assert ".piloop/plan.md" in output and project.read(".piloop/plan.md") == plan
+        assert ".piloop/plan.md" in output
+        assert project.read(".piloop/plan.md") == plan
         project.run_next_line(output)
         assert project.markers == ["x"] * (1 if "sed" in command else 3)
 
@@ -1863,9 +2023,10 @@ class TestConcurrentEdits:
         project.prepare(create_plan(3), run_bash(f"{command}; {BARRIER}")).kill_at_barrier("run")
         assert "done" not in [task["state"] for task in project.get_report_tasks()]
         project.run("run")
-        assert project.markers == ["x"] * 3 and project.get_counter("iterations") == 4
+        assert project.markers == ["x"] * 3
+        assert project.get_counter("iterations") == 4
 
-    def test_stop_after_a_crash_reopens_only_the_claim(self, project):
+    def test_stop_after_a_crash_reopens_only_the_current_task(self, project):
         project.prepare(TWO_TASKS, run_bash(MARK_FIRST_DONE), run_bash(BARRIER)).kill_at_barrier(
             "run"
         )
@@ -1883,9 +2044,10 @@ class TestGoalLoop:
         project.prepare(
             None, continue_after(0), decide("block", "Which port?"), decide("complete", "Green")
         )
-        project.run("run", "--goal", "-", *HOOK, stdin=goal.encode(), code=3)
+        project.run("run", "--goal", "-", *HOOK, stdin=goal.encode(), code=EXIT_BLOCKED)
         first, second = project.requests
-        assert second.time - first.time >= 1 and re.search(r"\b2\b.*\b98\b", second.prompt)
+        assert second.time - first.time >= 1
+        assert re.search(r"\b2\b.*\b98\b", second.prompt)
         session = project.get_status()["session"]
         project.run("resume")
         assert [len(request.user_messages) for request in project.requests] == [1, 2, 4]
@@ -1893,21 +2055,23 @@ class TestGoalLoop:
         assert all(goal in prompt for prompt in project.prompts)
         assert project.list_hook_statuses() == ["blocked", "completed"]
         status = project.get_status()
-        assert (status["objective"], status["summary"], status["session"]) == (
-            goal,
-            "Green",
-            session,
-        )
+        assert status["objective"] == goal
+        assert status["summary"] == "Green"
+        assert status["session"] == session
         assert status["evidence"] == {"origin": "agent", "text": "Evidence"}
-        assert status["counters"]["tasks_done"] is status["counters"]["tasks_total"] is None
+        assert status["counters"]["tasks_done"] is None
+        assert status["counters"]["tasks_total"] is None
 
-    def test_ended_loops_are_history(self, project):
-        project.prepare(None, decide("fail"), decide("block")).run("run", *GOAL, *HOOK, code=1)
-        project.run("resume", code=2)
-        project.run("run", "--goal", "Another", *HOOK, code=3)
+    def test_ended_loops_are_recorded_and_cannot_be_resumed(self, project):
+        project.prepare(None, decide("fail"), decide("block")).run(
+            "run", *GOAL, *HOOK, code=EXIT_FAILED
+        )
+        project.run("resume", code=EXIT_USAGE)
+        project.run("run", "--goal", "Another", *HOOK, code=EXIT_BLOCKED)
         project.run("stop")
         history = [entry["status"] for entry in project.read_json_lines(".piloop/history.jsonl")]
-        assert history == ["failed", "stopped"] and project.list_hook_statuses() == [
+        assert history == ["failed", "stopped"]
+        assert project.list_hook_statuses() == [
             "failed",
             "blocked",
         ]
@@ -1920,32 +2084,37 @@ class TestGoalLoop:
         first_time = project.get_status()["next_iteration_at"]
         assert "Not yet" in project.run("status")
         project.run("update", "--every", "2h")
-        wait_until(lambda: round(project.get_status()["next_iteration_at"] - first_time) == 6600)
+        added_seconds = 2 * 3600 - 10 * 60
+        wait_until(
+            lambda: round(project.get_status()["next_iteration_at"] - first_time) == added_seconds
+        )
         project.run("update", "--every", "0.01")
         project.finish(process)
         assert project.get_counter("iterations") == 3
 
     def test_continue_in_the_last_iteration_pauses_immediately(self, project):
-        project.prepare(None, continue_after(9999)).run("run", *GOAL, "--max-iterations", 1, code=4)
-        project.run("resume", code=4)
+        project.prepare(None, continue_after(9999)).run(
+            "run", *GOAL, "--max-iterations", 1, code=EXIT_LIMIT
+        )
+        project.run("resume", code=EXIT_LIMIT)
         project.run("update", "--max-iterations", 2)
-        assert len(project.requests) == 1 and project.get_status()["status"] == "iteration_limit"
+        assert len(project.requests) == 1
+        assert project.get_status()["status"] == "iteration_limit"
         project.run("resume")
 
-    def test_foreign_entry_pauses_as_forked(self, project):
+    def test_session_entry_of_another_process_pauses_as_forked(self, project):
         process = project.prepare(None, continue_after(9999)).start("run", *GOAL, *HOOK)
         project.wait_for_status("waiting")
         project.prepare(None, NO_DECISION).shell(
             f"pi --session {project.get_status()['session']} -p Mine"
         )
         project.run("update", "--every", "0.01")
-        output = project.finish(process, 6)
-        assert project.get_status()["status"] == "forked" and not project.list_hook_statuses()
+        output = project.finish(process, EXIT_PAUSED)
+        assert project.get_status()["status"] == "forked"
+        assert not project.list_hook_statuses()
         project.run_next_line(output)
-        assert (
-            "Mine" in project.requests[-1].user_messages
-            and "loop_decision" in project.requests[-1].tools
-        )
+        assert "Mine" in project.requests[-1].user_messages
+        assert "loop_decision" in project.requests[-1].tools
 
     def test_entry_that_pi_appends_is_not_a_fork(self, project):
         handler = (
@@ -1961,7 +2130,7 @@ class TestGoalLoop:
         project.wait_for_status("waiting")
         os.remove(project.get_status()["session"])
         project.run("steer", "Go")
-        output = project.finish(process, 5)
+        output = project.finish(process, EXIT_ERROR)
         project.assert_rejected("resume", naming="--session")
         project.run_next_line(output)
 
@@ -1974,33 +2143,32 @@ class TestGoalLoop:
             "-C", project.root, "run", *GOAL, "--session", session, naming="belongs"
         )
 
-    def test_conversation_survives_a_restart_of_pi(self, project):
+    def test_conversation_is_kept_across_a_restart_of_pi(self, project):
         project.prepare(None, continue_after(0), run_bash(KILL_PI)).run("run", *GOAL)
         assert len(project.requests[2].user_messages) == 3
 
     def test_consecutive_rejections_pause_as_stalled(self, project):
         project.prepare(None, decide("complete", times=2), run_bash("touch ok"))
         output = project.run(
-            "run", *GOAL, "--check", "ls ok", "--every", "1h", "--max-stalls", 2, code=5
+            "run", *GOAL, "--check", "ls ok", "--every", "1h", "--max-stalls", 2, code=EXIT_ERROR
         )
-        assert (
-            "cannot access 'ok'" in project.prompts[1]
-            and project.get_status()["status"] == "stalled"
-        )
+        assert "cannot access 'ok'" in project.prompts[1]
+        assert project.get_status()["status"] == "stalled"
         project.run_next_line(output)
 
     def test_rejected_conversation_can_be_replaced(self, project):
         project.prepare(None, continue_after(0), create_error(400, "Bad history", times=3))
-        project.run_next_line(project.run("run", *GOAL, code=5))
+        project.run_next_line(project.run("run", *GOAL, code=EXIT_ERROR))
         assert len(project.requests[-1].user_messages) == 1
 
     def test_first_completion_with_background_processes_is_rejected(self, project):
         project.prepare(None, run_bash(DAEMON), decide("complete", times=2)).run(
             "run", *GOAL, "--max-stalls", 1
         )
-        assert len(project.prompts) == 2 and "sleep 600" in project.prompts[1]
+        assert len(project.prompts) == 2
+        assert "sleep 600" in project.prompts[1]
 
-    def test_process_without_the_tag_neither_rejects_nor_ends(self, project):
+    def test_untagged_process_causes_no_rejection_and_is_not_terminated(self, project):
         project.prepare(None, run_bash(f"env -u PILOOP_RUN {DAEMON}; sleep 0.2")).run("run", *GOAL)
         pid = int(project.read("../daemons"))
         assert is_alive(pid)
@@ -2017,19 +2185,21 @@ class TestLimits:
     )
     def test_model_call_that_exceeds_a_limit_aborts_the_iteration(self, project, limit, status):
         project.prepare(ONE_TASK, run_bash("true"), run_bash("sleep 600")).run(
-            "run", limit, *HOOK, code=4
+            "run", limit, *HOOK, code=EXIT_LIMIT
         )
-        output = project.run("resume", code=4)
-        assert project.list_hook_statuses() == [status] * 2 and len(project.requests) == 2
-        assert project.get_counter("cost") == 0.028
+        output = project.run("resume", code=EXIT_LIMIT)
+        assert project.list_hook_statuses() == [status] * 2
+        assert len(project.requests) == 2
+        assert project.get_counter("cost") == 0.028  # Two model calls at $0.014.
         project.run_next_line(output)
 
     def test_decision_may_exceed_a_limit_but_no_model_call_follows(self, project):
-        project.prepare(create_plan(3)).run("run", "--max-tokens", 1500, code=4)
-        project.prepare(None, NO_DECISION).run("resume", "--max-tokens", 2500, code=4)
+        project.prepare(create_plan(3)).run("run", "--max-tokens", 1500, code=EXIT_LIMIT)
+        project.prepare(None, NO_DECISION).run("resume", "--max-tokens", 2500, code=EXIT_LIMIT)
         assert len(project.requests) == 1
-        project.prepare(None).run("resume", "--max-tokens", 4500, "--review", code=4)
-        assert len(project.requests) == 2 and project.markers == ["x", " ", " "]
+        project.prepare(None).run("resume", "--max-tokens", 4500, "--review", code=EXIT_LIMIT)
+        assert len(project.requests) == 2
+        assert project.markers == ["x", " ", " "]
 
     def test_usage_during_a_wait_is_counted(self, project):
         usage = "{input: 0, output: 0, cacheRead: 7000, cacheWrite: 0, cost: {total: 2}}"
@@ -2040,30 +2210,34 @@ class TestLimits:
             f'pi.on("agent_settled", () => {{ setTimeout(() => {append}, 300); }});'
         )
         project.prepare(None, continue_after(9999)).run(
-            "run", *GOAL, "--max-cost", 1, *extension, code=4
+            "run", *GOAL, "--max-cost", 1, *extension, code=EXIT_LIMIT
         )
-        assert (project.get_counter("tokens"), project.get_counter("cost")) == (8000, 2.014)
+        assert project.get_counter("tokens") == 8000
+        assert project.get_counter("cost") == 2.014
 
     @parametrize("during", BUSY_STATES)
-    def test_deadline_acts_in_any_state(self, project, during):
+    def test_deadline_is_enforced_in_any_state(self, project, during):
         steps, options, wait_for_state = BUSY_STATES[during]
         project.prepare(ONE_TASK, *steps).patch_python(SHIFTED_CLOCK)
         process = project.start("run", "--max-duration", "1h", *HOOK, *options)
         wait_for_state(project)
         project.shift_clock(3600)
-        output = project.finish(process, 4)
-        assert project.list_hook_statuses() == ["duration_limit"] and project.markers == [" "]
+        output = project.finish(process, EXIT_LIMIT)
+        assert project.list_hook_statuses() == ["duration_limit"]
+        assert project.markers == [" "]
         project.release_barrier()
         project.run_next_line(output)
 
     def test_deadline_of_a_goal_includes_pauses(self, project):
-        project.prepare(None, decide("block")).patch_python(SHIFTED_CLOCK).run("run", *GOAL, code=3)
+        project.prepare(None, decide("block")).patch_python(SHIFTED_CLOCK).run(
+            "run", *GOAL, code=EXIT_BLOCKED
+        )
         project.shift_clock(86400)
-        project.run("resume", code=4)
+        project.run("resume", code=EXIT_LIMIT)
         assert len(project.requests) == 1
 
     @parametrize("delay, shift", [(3600, 3600), (3, -3600)])
-    def test_delay_ends_by_either_clock(self, project, delay, shift):
+    def test_delay_ends_by_the_wall_clock_or_the_monotonic_clock(self, project, delay, shift):
         process = (
             project.prepare(None, continue_after(delay))
             .patch_python(SHIFTED_CLOCK)
@@ -2072,12 +2246,15 @@ class TestLimits:
         wait_until(lambda: " wait " in project.read(".piloop/log"))
         project.shift_clock(shift)
         project.finish(process)
+        assert project.get_counter("iterations") == 2
 
     def test_watchdog_ignores_the_wall_clock(self, project):
         project.prepare(ONE_TASK, run_bash("ln -s 86400 ../shift; sleep 1")).patch_python(
             SHIFTED_CLOCK
         )
         project.run("run", "--max-iterations", 1)
+        assert (project.root / "shift").is_symlink()
+        assert project.markers == ["x"]
 
 
 class TestHook:
@@ -2087,14 +2264,15 @@ class TestHook:
 
     def test_failing_hook_does_not_change_the_status(self, project):
         output = project.prepare().run("run", "--on-attention", f"echo Oops; {DAEMON}; exit 7")
-        assert "Oops" in output and project.get_status()["status"] == "completed"
+        assert "Oops" in output
+        assert project.get_status()["status"] == "completed"
 
-    def test_pending_pause_does_not_hide_an_attention_event(self, project):
+    def test_pending_pause_does_not_suppress_an_attention_event(self, project):
         project.prepare(None, run_bash(BARRIER), decide("block"))
         process = project.start_until_barrier("run", *GOAL, *HOOK)
         project.run("pause")
         project.release_barrier()
-        project.finish(process, 3)
+        project.finish(process, EXIT_BLOCKED)
         assert project.list_hook_statuses() == ["blocked"]
 
 
@@ -2112,11 +2290,14 @@ class TestProviderErrors:
         project.shift_clock(7200)
         project.finish(process)
         _, second, third, _ = project.requests
-        assert third.time - second.time >= 4 and len(third.user_messages) == 3
+        assert third.time - second.time >= 4
+        assert len(third.user_messages) == 3
 
     def test_retry_delay_does_not_count_toward_the_timeout(self, project):
         project.prepare(ONE_TASK, create_error(429, "Try again in 6s"))
         project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
+        assert project.requests[1].time - project.requests[0].time > 5
+        assert project.markers == ["x"]
 
     def test_retry_delay_of_pi_does_not_count_toward_the_timeout(self, project):
         project.prepare(ONE_TASK, create_error(503, "Down"), retry={"baseDelayMs": 6000})
@@ -2133,17 +2314,16 @@ class TestProviderErrors:
         ],
     )
     def test_persistent_error_pauses(self, project, step, options, request_count):
-        project.prepare(ONE_TASK, step | {"times": 9}).run("run", *options, *HOOK, code=5)
-        assert (
-            project.list_hook_statuses() == ["agent_error"]
-            and len(project.requests) == request_count
-        )
+        project.prepare(ONE_TASK, step | {"times": 9}).run("run", *options, *HOOK, code=EXIT_ERROR)
+        assert project.list_hook_statuses() == ["agent_error"]
+        assert len(project.requests) == request_count
         assert step["error"] in project.get_status()["evidence"]["text"]
 
     def test_single_spurious_key_error_is_retried(self, project):
         fault = project.inject_fault("reject=No API key found for scripted", "prompt")
         project.prepare().run("run", "--max-iterations", 1, *fault)
-        assert (project.root / "injected").exists() and "Alpha" in project.prompts[0]
+        assert (project.root / "injected").exists()
+        assert "Alpha" in project.prompts[0]
 
     def test_successful_call_ends_the_outage(self, project):
         project.prepare(
@@ -2154,6 +2334,8 @@ class TestProviderErrors:
     def test_text_of_the_agent_or_a_tool_is_never_an_error(self, project):
         step = run_bash("echo 401 invalid api key; exit 1", text="429 rate limit. Try again in 5h")
         project.prepare(ONE_TASK, step).run("run", "--max-iterations", 1)
+        assert len(project.prompts) == 1
+        assert project.markers == ["x"]
 
     def test_failed_compaction_is_classified_by_its_own_error(self, project):
         overflow = create_error(400, "prompt is too long: 214290 tokens > 200000 maximum")
@@ -2163,20 +2345,23 @@ class TestProviderErrors:
             create_error(401, "Who?", when="compaction", times=9),
         )
         project.prepare(ONE_TASK, *steps, compaction={"keepRecentTokens": 100})
-        project.run("run", "--provider-wait", 0, code=5)
+        project.run("run", "--provider-wait", 0, code=EXIT_ERROR)
         assert "Who?" in project.get_status()["evidence"]["text"]
 
     def test_update_shortens_a_retry_delay(self, project):
         process = project.prepare(ONE_TASK, create_error(429, "Retry in 2h", times=2)).start("run")
         project.wait_for_status("waiting")
         project.run("update", "--provider-wait", 1)
-        project.finish(process, 5)
+        project.finish(process, EXIT_ERROR)
+        assert project.get_status()["status"] == "agent_error"
 
     def test_pause_ends_a_retry_delay(self, project):
         process = project.prepare(ONE_TASK, create_error(429, "Retry in 2h")).start("run")
         project.wait_for_status("waiting")
         project.run("pause")
-        project.finish(process, 6)
+        project.finish(process, EXIT_PAUSED)
+        assert project.get_status()["status"] == "paused"
+        assert len(project.requests) == 1
 
 
 class TestWatchdog:
@@ -2187,14 +2372,14 @@ class TestWatchdog:
             "run", "--max-stalls", 1, *options
         )
         project.run("update", "--iteration-timeout", 0.01)
-        project.finish(process, 5)
+        project.finish(process, EXIT_ERROR)
         assert "timed out" in project.markers[0]
 
     def test_command_gets_half_of_the_iteration_timeout(self, project):
         project.prepare(ONE_TASK, run_bash("sleep 600")).run("run", "--iteration-timeout", 8)
         assert "timed out after 4 seconds" in project.requests[1].text
 
-    def test_silent_tool_is_not_the_end_of_the_run(self, project):
+    def test_tool_call_without_output_does_not_end_the_run(self, project):
         project.prepare(ONE_TASK, run_bash("sleep 1")).run("run", "--poll-interval", 0.05)
         assert len(project.prompts) == 1
 
@@ -2204,13 +2389,14 @@ class TestWatchdog:
         project.run(
             "run", "--check", "git commit --amend", "--iteration-timeout", 20, "--max-iterations", 1
         )
+        assert "timed out" not in project.requests[1].text
+        assert project.markers == ["x"]
 
     def test_three_crashes_pause_with_the_error_output(self, project):
         step = run_bash(f"echo Out of memory > /proc/$PPID/fd/2; {DAEMON}; {KILL_PI}", times=3)
-        output = project.prepare(ONE_TASK, step).run("run", "--max-stalls", 1, code=5)
-        assert "Out of memory" in project.get_status()["evidence"]["text"] and project.markers == [
-            " "
-        ]
+        output = project.prepare(ONE_TASK, step).run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        assert "Out of memory" in project.get_status()["evidence"]["text"]
+        assert project.markers == [" "]
         project.run_next_line(output)
 
     def test_lock_that_a_killed_pi_left_is_awaited(self, project):
@@ -2221,6 +2407,8 @@ class TestWatchdog:
 
     def test_decision_resets_the_error_count(self, project):
         project.prepare(create_plan(3), *[run_bash(KILL_PI), *complete_task()] * 3).run("run")
+        assert project.markers == ["x", "x", "x"]
+        assert project.get_counter("iterations") == 6
 
     @parametrize("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
     def test_dialog_policy(self, project, policy, is_removed):
@@ -2231,14 +2419,14 @@ class TestWatchdog:
         assert re.search(f"DIALOG .*rm -rf build.*--dialog-policy {policy}", output)
         assert (project.directory / "build").exists() != is_removed
 
-    def test_vetoed_session_restarts_pi(self, project):
+    def test_cancelled_new_session_restarts_pi(self, project):
         project.prepare(TWO_TASKS).run("run", "--", "-e", PI_EXAMPLES / "confirm-destructive.ts")
         assert [len(request.user_messages) for request in project.requests] == [1] * 4
 
     def test_prompt_that_an_extension_handles_does_not_hang(self, project):
         extension = project.create_extension('pi.on("input", () => ({action: "handled"}));')
         output = project.prepare().run(
-            "run", "--poll-interval", 0.2, "--max-iterations", 1, *extension, code=4
+            "run", "--poll-interval", 0.2, "--max-iterations", 1, *extension, code=EXIT_LIMIT
         )
         assert " error " in output
 
@@ -2250,7 +2438,8 @@ class TestSignals:
         process = project.start_until_barrier("run", "--max-stalls", 1, *HOOK)
         process.send_signal(number)
         output = project.finish(process, 128 + number)
-        assert project.markers == [" "] and not project.list_hook_statuses()
+        assert project.markers == [" "]
+        assert not project.list_hook_statuses()
         project.run("status", "--follow", code=128 + number)
         project.run_next_line(output)
 
@@ -2262,13 +2451,16 @@ class TestSignals:
         process.send_signal(signal.SIGINT)
         wait_until((project.root / "injected").exists)
         process.send_signal(signal.SIGINT)
-        project.finish(process, 130)
+        project.finish(process, EXIT_SIGINT)
+        assert project.get_status()["status"] == "interrupted"
+        assert not project.list_processes()
 
-    @parametrize("place", [".git/hooks/pre-commit", "../bin/git"])
-    def test_signals_during_git_interrupt(self, project, place):
+    @parametrize("script_path", [".git/hooks/pre-commit", "../bin/git"])
+    def test_signals_during_git_interrupt(self, project, script_path):
         project.prepare_repository(run_bash("touch ../armed a"))
         project.write_script(
-            place, f'[ ! -e ../armed ] || {{ {BARRIER}; }}; [ -z "$1" ] || exec /usr/bin/git "$@"'
+            script_path,
+            f'[ ! -e ../armed ] || {{ {BARRIER}; }}; [ -z "$1" ] || exec /usr/bin/git "$@"',
         )
         process = project.start_until_barrier("run", "--commit", "--max-stalls", 1)
         while process.poll() is None:
@@ -2302,9 +2494,12 @@ class TestSignals:
         project.finish(process)
 
     @parametrize(
-        "objective, has_nohup, code", [((), False, 0), (GOAL, False, 129), (GOAL, True, 0)]
+        "objective, has_nohup, code",
+        [((), False, EXIT_SUCCESS), (GOAL, False, EXIT_SIGHUP), (GOAL, True, EXIT_SUCCESS)],
     )
-    def test_terminal_hangup(self, project, objective, has_nohup, code):
+    def test_terminal_hangup_interrupts_only_a_goal_without_nohup(
+        self, project, objective, has_nohup, code
+    ):
         def acquire_terminal():
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
             signal.signal(signal.SIGHUP, signal.SIG_IGN if has_nohup else signal.SIG_DFL)
@@ -2321,8 +2516,8 @@ class TestSignals:
         project.finish(process, code)
         assert " next " in project.read(".piloop/log").splitlines()[-1]
 
-    @parametrize("objective, code", [((), 0), (GOAL, 129)])
-    def test_closed_pipe(self, project, objective, code):
+    @parametrize("objective, code", [((), EXIT_SUCCESS), (GOAL, EXIT_SIGHUP)])
+    def test_closed_stdout_pipe_interrupts_only_a_goal(self, project, objective, code):
         project.prepare(TWO_TASKS, run_bash(BARRIER), run_bash("true"), continue_after(2))
         process = project.start_until_barrier(
             "run", *objective, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -2332,25 +2527,32 @@ class TestSignals:
         assert process.wait(60) == code
 
     def test_closed_descriptor_is_not_reused(self, project):
-        project.prepare().run("run", preexec_fn=lambda: os.close(1))
+        process = project.prepare(ONE_TASK, run_bash(BARRIER)).start_until_barrier(
+            "run", preexec_fn=lambda: os.close(1)
+        )
+        stdout_target = os.readlink(f"/proc/{process.pid}/fd/1")
+        project.release_barrier()
+        project.finish(process)
+        assert stdout_target == os.devnull
         assert project.get_status()["status"] == "completed"
 
     def test_unread_output_does_not_block(self, project):
         reader, writer = os.pipe()
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
         project.prepare(create_plan(3)).run("run", "--debug", stdout=writer)
-        assert "COMPLETED" in project.read(".piloop/log") and os.get_blocking(writer)
+        assert "COMPLETED" in project.read(".piloop/log")
+        assert os.get_blocking(writer)
         assert b"COMPLETED" not in os.read(reader, 1 << 20)
 
 
 class TestProcesses:
     def test_only_tagged_processes_are_terminated_with_their_task(self, project):
-        stubborn = DAEMON.replace("sleep 600", "sh -c 'trap \"\" TERM; sleep 600'")
+        ignores_sigterm = DAEMON.replace("sleep 600", "sh -c 'trap \"\" TERM; sleep 600'")
         untagged = (
             "env -u PILOOP_RUN setsid sleep 600 >/dev/null 2>&1 & echo $! > ../untagged; sleep 0.2"
         )
-        steps = run_bash(f"{DAEMON}; {stubborn}; {untagged}"), run_bash(BARRIER, when="Beta")
-        stranger = subprocess.Popen(
+        steps = run_bash(f"{DAEMON}; {ignores_sigterm}; {untagged}"), run_bash(BARRIER, when="Beta")
+        unrelated_process = subprocess.Popen(
             ["sleep", "600"], env=project.environment | {"PILOOP_RUN": "other"}
         )
         process = project.prepare(TWO_TASKS, *steps).start_until_barrier("run", "--check", DAEMON)
@@ -2361,11 +2563,13 @@ class TestProcesses:
         survivors = set(project.list_processes())
         for pid in survivors:
             os.kill(pid, signal.SIGKILL)
-        stranger.wait()
-        assert survivors == {stranger.pid, int(project.read("../untagged"))}
-        assert len(daemons) == 4 and not were_alive and all(pid in output for pid in daemons)
+        unrelated_process.wait()
+        assert survivors == {unrelated_process.pid, int(project.read("../untagged"))}
+        assert len(daemons) == 4
+        assert not were_alive
+        assert all(pid in output for pid in daemons)
 
-    def test_process_survives_between_attempts_and_for_the_check(self, project):
+    def test_background_process_runs_until_its_task_ends(self, project):
         project.prepare(ONE_TASK, run_bash(DAEMON), decide("continue"))
         project.run(
             "run",
@@ -2374,6 +2578,8 @@ class TestProcesses:
             "--max-iterations",
             2,
         )
+        assert project.markers == ["x"]
+        assert not is_alive(int(project.read("../daemons")))
 
     def test_process_is_found_during_an_exec(self, project):
         project.write_script("again", "exec ./again")
@@ -2394,12 +2600,13 @@ class TestProcesses:
         wait_until(lambda: project.get_counter("tokens"))
         process.kill()
         process.wait()
-        project.run("status", "--follow", code=70)
+        project.run("status", "--follow", code=EXIT_CRASHED)
         project.shell("cp -a . ../copy")
         project.run("-C", "../copy", "stop")
         assert is_alive(int(project.read("../daemons")))
         project.run("run")
-        assert (project.get_counter("iterations"), project.get_counter("tokens")) == (2, 3000)
+        assert project.get_counter("iterations") == 2
+        assert project.get_counter("tokens") == 3000
 
 
 # === CLI: verification ============================================================================
@@ -2410,16 +2617,18 @@ class TestCheck:
     def test_failed_check_leaves_the_task_open(self, project, claim):
         check = 'echo "$PILOOP_TASK" >> ../checked; seq 9000; ls ok 2>&1'
         project.prepare(ONE_TASK, *claim).run(
-            "run", "--check", check, "--max-iterations", 1, code=4
+            "run", "--check", check, "--max-iterations", 1, code=EXIT_LIMIT
         )
-        assert project.read("PLAN.md") == ONE_TASK and "cannot access 'ok'" in project.prompts[0]
+        assert project.read("PLAN.md") == ONE_TASK
+        assert "cannot access 'ok'" in project.prompts[0]
         project.prepare(None, run_bash("touch ok")).run("resume", "--max-iterations", 2)
-        assert "9000\nls: cannot access" in project.prompts[0] and len(project.prompts[0]) < 9000
+        assert "9000\nls: cannot access" in project.prompts[0]
+        assert len(project.prompts[0]) < 9000
         assert project.read("../checked") == "\nAlpha\nAlpha\n"
 
     def test_failure_is_sent_only_to_its_own_task(self, project):
         check = '[ "$PILOOP_TASK" != Alpha ] || { echo Wrong $((6*7)); false; }'
-        project.prepare(TWO_TASKS).run("run", "--check", check, code=5)
+        project.prepare(TWO_TASKS).run("run", "--check", check, code=EXIT_ERROR)
         assert ["Wrong 42" in prompt for prompt in project.prompts] == [False, True, True, False]
 
     @parametrize("claim", [(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
@@ -2429,15 +2638,15 @@ class TestCheck:
         )
         assert project.markers == [" "]
         project.release_barrier()
-        project.run_next_line(project.run("run", code=4))
+        project.run_next_line(project.run("run", code=EXIT_LIMIT))
         assert len(project.requests) == 4
 
     @parametrize("source", ["check", "hook"])
     def test_secret_in_the_output_does_not_leak(self, project, source):
         project.prepare_repository(files={"PLAN.md": ONE_TASK}, plan=None)
         project.write_script(".git/hooks/pre-commit", "echo token-$((6*7)); false")
-        options = ["--check", ".git/hooks/pre-commit"] * (source == "check")
-        project.run("run", "--commit", *options, *HOOK, code=5)
+        options = ["--check", ".git/hooks/pre-commit"] if source == "check" else []
+        project.run("run", "--commit", *options, *HOOK, code=EXIT_ERROR)
         assert "token-42" in project.prompts[1]
         public = [project.read("PLAN.md"), project.shell("git log --all -p"), project.run("report")]
         public += [project.read("../hook.jsonl"), project.get_report_tasks()[0]["summary"]]
@@ -2455,14 +2664,14 @@ class TestReview:
         _, first_review, retry, second_review = [
             item for item in project.requests if item.follows_prompt
         ]
-        assert first_review.tools == {"read", "bash", "loop_decision"} and "edit" in retry.tools
+        assert first_review.tools == {"read", "bash", "loop_decision"}
+        assert "edit" in retry.tools
         for expected in "My claim", "My proof", GOAL[1] if objective else "Alpha":
             assert expected in first_review.prompt
-        assert "A test is skipped" in retry.prompt and "A test is skipped" in second_review.prompt
-        assert (
-            len(retry.user_messages) == 1 + bool(objective)
-            and len(second_review.user_messages) == 1
-        )
+        assert "A test is skipped" in retry.prompt
+        assert "A test is skipped" in second_review.prompt
+        assert len(retry.user_messages) == (2 if objective else 1)
+        assert len(second_review.user_messages) == 1
         assert (
             project.shell(re.search(r"git diff \w+ \w+", second_review.prompt)[0] + " --name-only")
             == "work.txt\n"
@@ -2479,30 +2688,35 @@ class TestReview:
     @parametrize("decision", ["continue", "block"])
     def test_only_complete_accepts(self, project, decision):
         project.prepare(ONE_TASK, *review_with(decision)).run(
-            "run", "--review", "--max-stalls", 1, code=5
+            "run", "--review", "--max-stalls", 1, code=EXIT_ERROR
         )
         assert "review" in project.markers[0]
 
     @parametrize(
         "step, code",
         [
-            (NO_DECISION | {"times": 4}, 0),
-            (NO_DECISION | {"times": 6}, 5),
-            (decide("complete", times=99), 5),
-            (run_bash(KILL_PI), 0),
+            (NO_DECISION | {"times": 4}, EXIT_SUCCESS),
+            (NO_DECISION | {"times": 6}, EXIT_ERROR),
+            (decide("complete", times=99), EXIT_ERROR),
+            (run_bash(KILL_PI), EXIT_SUCCESS),
         ],
     )
     def test_review_without_a_decision_is_repeated_alone(self, project, step, code):
         project.prepare(ONE_TASK, step | {"when": "review"}).run("run", "--review", code=code)
         status = project.get_status()
         assert status["status"] == ("protocol_error" if code else "completed")
-        assert status["counters"]["iterations"] == 1 and project.markers == [" " if code else "x"]
+        assert status["counters"]["iterations"] == 1
+        assert project.markers == [" " if code else "x"]
 
     def test_failed_check_skips_the_review(self, project):
-        project.prepare().run("run", "--review", "--check", "false", "--max-stalls", 1, code=5)
+        project.prepare().run(
+            "run", "--review", "--check", "false", "--max-stalls", 1, code=EXIT_ERROR
+        )
         assert not any(request.is_review for request in project.requests)
 
-    @parametrize("command, check_count, code", [("true", 2, 0), ("touch broken", 3, 4)])
+    @parametrize(
+        "command, check_count, code", [("true", 2, EXIT_SUCCESS), ("touch broken", 3, EXIT_LIMIT)]
+    )
     def test_check_runs_again_if_the_reviewer_changed_a_file(
         self, project, command, check_count, code
     ):
@@ -2524,7 +2738,8 @@ class TestReview:
             *review_with(decision, command="echo 1 | tee scratch old"), plan=ONE_TASK
         )
         project.run("run", "--review", "--commit")
-        assert project.read_tree().keys() == {"old", "work.txt"} and project.read("old") == "old\n"
+        assert project.read_tree().keys() == {"old", "work.txt"}
+        assert project.read("old") == "old\n"
         assert "scratch" in project.read_tree(*project.list_backups())
 
     def test_commit_of_the_user_during_the_review_stays(self, project):
@@ -2537,10 +2752,12 @@ class TestReview:
 
     def test_nested_repository_does_not_prevent_a_review(self, project):
         project.prepare_repository(run_bash("git init -q app; touch app/a")).run("run", "--review")
+        assert any(request.is_review for request in project.requests)
+        assert project.markers == ["x", "x"]
 
     def test_reviewer_sees_what_the_user_restored_during_a_pause(self, project):
         project.prepare_repository(run_bash("touch early"), decide("block"), plan=ONE_TASK)
-        project.run("run", "--review", "--commit", code=3)
+        project.run("run", "--review", "--commit", code=EXIT_BLOCKED)
         project.shell("git cherry-pick -n piloop/alpha")
         project.run("resume", "--retry-blocked")
         command = re.search(r"git diff \w+ \w+", project.prompts[-1])[0]
@@ -2565,17 +2782,19 @@ CONFLICT = (
 
 
 class TestCommit:
-    def test_untracked_plan_and_prompt_stay_out_of_the_history(self, project):
+    def test_untracked_plan_and_prompt_are_not_committed(self, project):
         task = "# Alpha " + "word " * 30 + "end"
         project.prepare_repository(
             run_bash("touch a; git add -A"), plan=f"- [ ] {task}\n- [ ] Beta\n"
         )
         project.model.reply.steps += Script(decide("block", when="Beta")).steps
         project.write(".loop-prompt.md", "{{TASK}}")
-        project.run("run", "--commit", code=3)
+        project.run("run", "--commit", code=EXIT_BLOCKED)
         project.run("resume", "--retry-blocked")
         first, second = project.list_subjects()
-        assert first.startswith("# Alpha word") and len(first) <= 72 and second == "Beta"
+        assert first.startswith("# Alpha word")
+        assert len(first) <= 72
+        assert second == "Beta"
         assert (
             " ".join(project.shell("git log -1 --format=%b HEAD~").split())
             == f"{task} Did it Evidence: Evidence"
@@ -2587,10 +2806,9 @@ class TestCommit:
             run_bash("touch a"), decide("block"), files={"PLAN.md": ONE_TASK}
         )
         project.write_script(".git/hooks/pre-commit", "echo >> ../hook-runs")
-        project.run("run", "--commit", code=3)
-        assert project.list_subjects() == ["BLOCKED: Alpha", "Beta"] and not project.shell(
-            "git status -s"
-        )
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.list_subjects() == ["BLOCKED: Alpha", "Beta"]
+        assert not project.shell("git status -s")
         assert project.read_tree("HEAD~")["PLAN.md"] == "- [BLOCKED: Summary] Alpha\n- [ ] Beta\n"
         assert project.read("../hook-runs") == "\n"
         project.shell("git cherry-pick -n piloop/alpha; test -e a")
@@ -2619,7 +2837,7 @@ class TestCommit:
             "run", "--commit"
         )
         project.write("sub/PLAN.md", ONE_TASK)
-        assert "Another loop" in project.run("-C", "sub", "run", "--commit", code=2)
+        assert "Another loop" in project.run("-C", "sub", "run", "--commit", code=EXIT_USAGE)
         project.release_barrier()
         project.finish(process)
 
@@ -2636,15 +2854,15 @@ class TestCommit:
     )
     def test_own_output_is_never_committed(self, project, command):
         project.prepare_repository(decide("block", when="Beta"), plan=create_plan(1) + TWO_TASKS)
-        project.shell(command.format(f"{PILOOP} run --commit --max-iterations 1"), 4)
+        project.shell(command.format(f"{PILOOP} run --commit --max-iterations 1"), EXIT_LIMIT)
         project.shell("rm -f errors.log")
-        project.run("resume", "--max-iterations", 9, code=3)
+        project.run("resume", "--max-iterations", 9, code=EXIT_BLOCKED)
         assert set(project.shell("git log --all --format= --name-only").split()) == {
             "old",
             "work.txt",
         }
 
-    @parametrize("decision, code", [("complete", 0), ("block", 3)])
+    @parametrize("decision, code", [("complete", EXIT_SUCCESS), ("block", EXIT_BLOCKED)])
     def test_excluded_files_are_neither_committed_nor_rolled_back(self, project, decision, code):
         excluded = (
             ".env .env.local a.pem id_rsa .netrc node_modules/m.js x/__pycache__/m.pyc data/rows"
@@ -2661,18 +2879,19 @@ class TestCommit:
         assert tree.keys() == {"old", ".env.example", ".gitignore", "moved.pem"}
         project.shell(f"ls {excluded} big; git diff --cached --quiet")
         warnings = "".join(re.findall(r" warn .*", output))
-        assert (warnings.count("node_modules"), warnings.count("id_rsa")) == (1, 2)
+        assert warnings.count("node_modules") == 1
+        assert warnings.count("id_rsa") == 2
 
     def test_file_that_the_user_staged_is_committed(self, project):
         project.prepare_repository(run_bash("touch a.pem b.pem; git add a.pem"), decide("continue"))
-        project.run("run", "--commit", "--max-iterations", 1, code=4)
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
         project.shell("git add b.pem")
         project.run("resume", "--max-iterations", 9)
         assert project.read_tree().keys() == {"old", "work.txt", "b.pem"}
 
     def test_file_that_the_agent_staged_stays_excluded_for_later_tasks(self, project):
         project.prepare_repository(run_bash("echo key > .env; git add -A"), decide("continue"))
-        project.run("run", "--commit", "--max-iterations", 1, code=4)
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
         project.shell(MARK_FIRST_DONE)
         project.run("resume", "--max-iterations", 9)
         assert project.read_tree() == ACCEPTED_TREE
@@ -2688,7 +2907,8 @@ class TestCommit:
             run_bash("git reset -q HEAD~"),
         )
         project.prepare_repository(*steps, plan=ONE_TASK).run("run", "--commit")
-        assert ".env" in project.prompts[1] and ".env" not in project.shell("git log --name-only")
+        assert ".env" in project.prompts[1]
+        assert ".env" not in project.shell("git log --name-only")
 
     @parametrize(
         "hook, script, subject",
@@ -2697,35 +2917,43 @@ class TestCommit:
             ("commit-msg", "grep -qE '^(feat|fix): [a-z]' $1", "feat: alpha"),
         ],
     )
-    def test_formatter_and_message_hooks_cost_no_model_call(self, project, hook, script, subject):
+    def test_formatter_and_message_hooks_cause_no_model_call(self, project, hook, script, subject):
         project.prepare_repository(plan=ONE_TASK).write_script(f".git/hooks/{hook}", script)
         project.run("run", "--commit")
-        assert project.list_subjects()[0] == subject and len(project.requests) == 2
+        assert project.list_subjects()[0] == subject
+        assert len(project.requests) == 2
         assert not project.shell("git status -s -uno")
 
-    def test_briefly_held_index_lock_costs_no_model_call(self, project):
+    def test_briefly_held_index_lock_causes_no_model_call(self, project):
         hold_lock = run_bash(
             "touch a .git/index.lock; (sleep 1; rm .git/index.lock) >/dev/null 2>&1 &"
         )
         project.prepare_repository(hold_lock, plan=ONE_TASK).run("run", "--commit")
-        assert "a" in project.read_tree() and len(project.requests) == 2
+        assert "a" in project.read_tree()
+        assert len(project.requests) == 2
 
     @parametrize(
         "command",
         ["echo junk > .git/index", "cd .git/hooks; echo false > commit-msg; chmod +x commit-msg"],
     )
     def test_git_failure_that_the_work_did_not_cause_pauses(self, project, command):
-        project.prepare_repository(run_bash(command)).run("run", "--commit", code=3)
-        assert project.markers == [" ", " "] and len(project.requests) == 2
+        project.prepare_repository(run_bash(command)).run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.markers == [" ", " "]
+        assert len(project.requests) == 2
 
     @parametrize("hook_command", ["exit 1", f"env -u PILOOP_RUN {PILOOP} stop; sleep 600"])
     def test_failed_commit_leaves_no_done_marker(self, project, hook_command):
         project.prepare_repository(files={"PLAN.md": ONE_TASK}, plan=None)
         project.write_script(".git/hooks/pre-commit", hook_command)
         project.run(
-            "run", "--commit", "--max-iterations", 1, code=4 if "exit" in hook_command else 6
+            "run",
+            "--commit",
+            "--max-iterations",
+            1,
+            code=EXIT_LIMIT if "exit" in hook_command else EXIT_STOPPED,
         )
-        assert project.shell("git show :PLAN.md") == project.read("PLAN.md") == ONE_TASK
+        assert project.shell("git show :PLAN.md") == ONE_TASK
+        assert project.read("PLAN.md") == ONE_TASK
 
     @parametrize("hook, prompt_count", [("pre-commit", 2), ("post-commit", 1)])
     def test_crash_during_a_commit_neither_skips_nor_duplicates_it(
@@ -2735,10 +2963,8 @@ class TestCommit:
         project.kill_at_barrier("run", "--commit")
         project.shell(f"rm .git/hooks/{hook}; echo edited > old; git commit -qm User old")
         project.run("resume")
-        assert (
-            sorted(project.list_subjects()) == ["Alpha", "User"]
-            and len(project.prompts) == prompt_count
-        )
+        assert sorted(project.list_subjects()) == ["Alpha", "User"]
+        assert len(project.prompts) == prompt_count
 
     @parametrize(
         "command, repair",
@@ -2755,16 +2981,18 @@ class TestCommit:
         ],
         ids="merge rebase cherry-pick unmerged detached backup amend secret nested".split(),
     )
-    def test_git_obstacle_rejects_and_then_pauses(self, project, command, repair):
+    def test_unsafe_git_state_rejects_and_then_pauses(self, project, command, repair):
         project.prepare_repository(run_bash(command), decide("complete"), decide("block"))
-        output = project.run("run", "--commit", code=3)
-        assert len(project.prompts) == 2 and project.get_report_tasks()[0]["refusals"]
+        output = project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert len(project.prompts) == 2
+        assert project.get_report_tasks()[0]["refusals"]
         if repair:
-            project.run("resume", code=3)
+            project.run("resume", code=EXIT_BLOCKED)
             assert len(project.prompts) == 2
             project.shell(repair)
-        project.run_next_line(output, code=3)
-        assert project.list_subjects()[-1] == "Beta" and not project.shell("git status -s -uno")
+        project.run_next_line(output, code=EXIT_BLOCKED)
+        assert project.list_subjects()[-1] == "Beta"
+        assert not project.shell("git status -s -uno")
 
     def test_changes_in_a_submodule_reject(self, project):
         create = "git init -q in; git -C in commit -qm S --allow-empty"
@@ -2780,7 +3008,8 @@ class TestCommit:
 
     def test_branch_switch_is_followed(self, project):
         output = project.prepare_repository(run_bash("git switch -qc topic")).run("run", "--commit")
-        assert re.search(" warn .*topic", output) and project.list_subjects()[:2] == [
+        assert re.search(" warn .*topic", output)
+        assert project.list_subjects()[:2] == [
             "Alpha",
             "Beta",
         ]
@@ -2797,23 +3026,26 @@ class TestCommit:
         project.run(
             "run", *GOAL, "--commit", "--every", 0.01, "--check", "! ls broken", "--max-stalls", 1
         )
-        assert (
-            project.list_subjects() == ["Add a", "Repair b"]
-            and "check failed" in project.prompts[3]
-        )
+        assert project.list_subjects() == ["Add a", "Repair b"]
+        assert "check failed" in project.prompts[3]
         assert project.read_tree().keys() == {"old", "a", "b"}
         report = project.run("report")
         assert all(text in report for text in ["Add a", "Wait", "Repair b"])
         assert project.shell("git rev-list --count " + re.search(r"\w+\.\.\w+", report)[0]) == "2\n"
 
-    def test_resume_accepts_the_git_obstacle_of_a_goal(self, project):
+    def test_resume_accepts_the_unsafe_git_state_of_a_goal(self, project):
         project.prepare_repository(run_bash("git commit -q --amend -m Rewritten"), plan=None)
-        project.run_next_line(project.run("run", *GOAL, "--commit", "--max-stalls", 1, code=3))
+        project.run_next_line(
+            project.run("run", *GOAL, "--commit", "--max-stalls", 1, code=EXIT_BLOCKED)
+        )
+        assert project.get_status()["status"] == "completed"
+        assert project.shell("git log --reverse --format=%s").splitlines()[0] == "Rewritten"
 
     def test_blocked_goal_keeps_its_changes_and_commits_no_untracked_plan(self, project):
         project.prepare_repository(run_bash("touch a"), decide("block"))
-        project.run_next_line(project.run("run", *GOAL, "--commit", code=3))
-        assert project.read_tree().keys() == {"old", "a", "work.txt"} and not project.list_backups()
+        project.run_next_line(project.run("run", *GOAL, "--commit", code=EXIT_BLOCKED))
+        assert project.read_tree().keys() == {"old", "a", "work.txt"}
+        assert not project.list_backups()
 
 
 class TestRollback:
@@ -2834,22 +3066,22 @@ class TestRollback:
     )
     def test_changes_of_a_blocked_task_move_to_a_backup_branch(self, project, command, expected):
         project.prepare_repository(run_bash(command), decide("block")).run(
-            "run", "--commit", code=3
+            "run", "--commit", code=EXIT_BLOCKED
         )
-        assert (
-            project.list_backups() == ["piloop/alpha"]
-            and project.read_tree("piloop/alpha") == expected
-        )
-        assert project.read_tree() == ACCEPTED_TREE and not project.shell("git status -s -uno")
+        assert project.list_backups() == ["piloop/alpha"]
+        assert project.read_tree("piloop/alpha") == expected
+        assert project.read_tree() == ACCEPTED_TREE
+        assert not project.shell("git status -s -uno")
         assert set(os.listdir(project.directory)) - {"out"} == {
             ".git",
             ".piloop",
             "PLAN.md",
             *ACCEPTED_TREE,
         }
-        assert project.list_subjects() == ["Agent", "BLOCKED: Alpha"] * ("commit" in command) + [
-            "Beta"
-        ]
+        if COMMIT_ALL in command:
+            assert project.list_subjects() == ["Agent", "BLOCKED: Alpha", "Beta"]
+        else:
+            assert project.list_subjects() == ["Beta"]
 
     @parametrize(
         "command",
@@ -2859,13 +3091,14 @@ class TestRollback:
             "git add -f data",
         ],
     )
-    def test_ignored_files_of_the_user_are_untouched(self, project, command):
+    def test_ignored_files_of_the_user_are_not_modified(self, project, command):
         files = {".gitignore": "data\n", ".env": "tracked"}
         project.prepare_repository(run_bash(command), decide("block"), files=files).write(
             "data", "mine"
         )
-        project.run("run", "--commit", code=3)
-        assert project.read("data") == "mine" and project.read_tree() == ACCEPTED_TREE | files
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.read("data") == "mine"
+        assert project.read_tree() == ACCEPTED_TREE | files
         assert not any("data" in project.read_tree(branch) for branch in project.list_backups())
 
     def test_rollback_that_would_delete_an_ignored_file_pauses(self, project):
@@ -2874,9 +3107,10 @@ class TestRollback:
             run_bash("rm config; mkdir config; mv user.db config"), decide("block"), files=files
         )
         project.write("user.db", "mine")
-        output = project.run("run", "--commit", code=3)
-        assert project.read("config/user.db") == "mine" and project.markers[1] == " "
-        project.run_next_line(output, code=3)
+        output = project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.read("config/user.db") == "mine"
+        assert project.markers[1] == " "
+        project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | files
         assert [path.read_text() for path in project.directory.rglob("user.db")] == ["mine"]
 
@@ -2884,9 +3118,9 @@ class TestRollback:
     def test_file_that_the_agent_untracks_is_neither_overwritten_nor_committed(self, project, name):
         command = f"git rm -q --cached {name}; echo {name} > .gitignore; echo private > {name}"
         project.prepare_repository(run_bash(command), decide("block"), files={name: "tracked"})
-        output = project.run("run", "--commit", code=3)
+        output = project.run("run", "--commit", code=EXIT_BLOCKED)
         assert project.read(name) == "private\n"
-        project.run_next_line(output, code=3)
+        project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {name: "tracked"}
 
     @parametrize(
@@ -2900,16 +3134,16 @@ class TestRollback:
     )
     def test_rewritten_and_merged_commits_of_the_agent_are_reverted(self, project, command):
         project.prepare_repository(run_bash(f"touch a; git add a; {command}"), decide("block"))
-        project.run("run", "--commit", code=3)
+        project.run("run", "--commit", code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE
 
     def test_edit_of_a_changed_file_during_a_pause_belongs_to_the_task(self, project):
         project.prepare_repository(
             run_bash("echo broken > old"), decide("continue"), decide("block")
         )
-        project.run("run", "--commit", "--max-iterations", 1, code=4)
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
         project.shell("echo mine >> old")
-        project.run("resume", "--max-iterations", 9, code=3)
+        project.run("resume", "--max-iterations", 9, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE
         assert project.read_tree("piloop/alpha")["old"] == "broken\nmine\n"
 
@@ -2917,11 +3151,9 @@ class TestRollback:
         project.prepare_repository(run_bash("echo new > old"), decide("block")).shell(
             "chmod 600 old"
         )
-        project.run("run", "--commit", code=3)
-        assert (
-            project.read("old") == "old\n"
-            and (project.directory / "old").stat().st_mode & 0o777 == 0o600
-        )
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.read("old") == "old\n"
+        assert (project.directory / "old").stat().st_mode & 0o777 == 0o600
 
     @parametrize("removes_task", [False, True])
     def test_only_changes_made_during_a_pause_are_kept(self, project, removes_task):
@@ -2931,12 +3163,14 @@ class TestRollback:
             run_bash("touch late; git gc -q --prune=now", when="Alpha"),
         )
         project.prepare_repository(*steps, decide("block", when="Alpha"))
-        project.run("run", "--commit", "--max-iterations", 1, code=4)
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
         project.shell("echo edited > old; touch committed; git add committed; git commit -qm User")
         project.shell("git gc -q --prune=now")
         if removes_task:
             project.write("PLAN.md", "- [ ] Beta\n")
-        output = project.run("resume", "--max-iterations", 9, code=0 if removes_task else 3)
+        output = project.run(
+            "resume", "--max-iterations", 9, code=EXIT_SUCCESS if removes_task else EXIT_BLOCKED
+        )
         assert project.read_tree() == ACCEPTED_TREE | {"old": "edited\n", "committed": ""}
         assert ("reworded or removed: Alpha" in output) == removes_task
         assert "Beta: the commit includes changes made outside the task: old\n" in project.run(
@@ -2950,16 +3184,17 @@ class TestRollback:
         project.wait_for_status("waiting")
         project.shell("echo edited > old; git commit -qam 'User fix'")
         project.run("steer", "Go")
-        output = project.finish(process, 3)
-        assert "User fix" in project.get_status()["evidence"]["text"] and project.markers[1] == " "
-        project.run_next_line(output, code=3)
+        output = project.finish(process, EXIT_BLOCKED)
+        assert "User fix" in project.get_status()["evidence"]["text"]
+        assert project.markers[1] == " "
+        project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {"old": "edited\n"}
 
     def test_pulled_commits_stay_without_a_pause(self, project):
         project.prepare_repository(run_bash("git pull -q ../upstream; touch half"), decide("block"))
         project.shell("git clone -q . ../upstream; cd ../upstream; touch theirs; git add .")
         project.shell("git -C ../upstream commit -qm Theirs")
-        project.run("run", "--commit", code=3)
+        project.run("run", "--commit", code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {"theirs": ""}
 
     def test_task_that_the_user_finishes_between_attempts_is_kept(self, project):
@@ -2970,7 +3205,8 @@ class TestRollback:
         project.write("PLAN.md", "- [x] Alpha\n- [ ] Beta\n")
         project.run("steer", "Go")
         project.finish(process)
-        assert "half" in project.read_tree() and not project.list_backups()
+        assert "half" in project.read_tree()
+        assert not project.list_backups()
 
     def test_task_that_the_user_skips_is_rolled_back(self, project):
         project.prepare_repository(
@@ -2979,8 +3215,9 @@ class TestRollback:
         process = project.start_until_barrier("run", "--commit")
         project.write("PLAN.md", "- [SKIP] Alpha\n- [ ] Beta\n")
         project.release_barrier()
-        project.finish(process, 3)
-        assert project.read_tree() == ACCEPTED_TREE and "half" in project.read_tree("piloop/alpha")
+        project.finish(process, EXIT_BLOCKED)
+        assert project.read_tree() == ACCEPTED_TREE
+        assert "half" in project.read_tree("piloop/alpha")
 
     @parametrize("object_format", ["sha1", "sha256"])
     def test_unborn_head_and_subdirectory(self, project, object_format):
@@ -2988,7 +3225,7 @@ class TestRollback:
         project.prepare(None, run_bash("touch a ../b"), decide("block")).write(
             "sub/PLAN.md", TWO_TASKS
         )
-        project.run("-C", "sub", "run", "--commit", code=3)
+        project.run("-C", "sub", "run", "--commit", code=EXIT_BLOCKED)
         assert project.read_tree("piloop/alpha").keys() == {"sub/a", "b"}
         assert project.read_tree().keys() == {"sub/work.txt"}
         assert (
@@ -2999,13 +3236,14 @@ class TestRollback:
             == "Beta\n"
         )
 
-    def test_retry_is_told_its_backup_and_gets_another(self, project):
+    def test_retry_prompt_names_the_backup_branch_and_a_second_one_is_created(self, project):
         project.prepare_repository(
             *[run_bash("touch a"), decide("block")] * 2, plan=ONE_TASK
         ).shell("git branch piloop")
-        project.run("run", "--commit", code=3)
-        project.run("resume", "--retry-blocked", code=3)
-        assert len(project.list_backups()) == 2 and "git add" in project.prompts[1]
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        project.run("resume", "--retry-blocked", code=EXIT_BLOCKED)
+        assert len(project.list_backups()) == 2
+        assert "git add" in project.prompts[1]
         project.shell(
             re.search(r"git cherry-pick -n [\w/-]+", project.prompts[1])[0] + "; test -e a"
         )
@@ -3022,7 +3260,7 @@ class TestStoredData:
         project.prepare(create_plan(3), run_bash(f"git clean -qfdx; {BARRIER}", when="Task 03"))
         process = project.start_until_barrier("run", "--commit")
         project.run("steer", "Still there?")
-        project.run("run", code=2)
+        project.run("run", code=EXIT_USAGE)
         project.release_barrier()
         project.finish(process)
         assert [task["summary"] for task in project.get_report_tasks()] == ["Did it"] * 3
@@ -3039,28 +3277,28 @@ class TestStoredData:
         assert reports == [first_report, project.run("report")]
 
     def test_unreadable_or_newer_state_is_left_unchanged(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         text = project.read(".piloop/state.json")
-        for damaged, naming in [
+        for invalid_text, naming in [
             (text[:40], "state.json"),
             ("[]", "state.json"),
             (text.replace('"iterations": 1', '"iterations": "1"'), "state.json"),
             (text.replace('"iteration_limit"', '"odd"'), "state.json"),
             (re.sub(r'"version": \d', '"version": 99', text), "newer"),
         ]:
-            project.write(".piloop/state.json", damaged)
+            project.write(".piloop/state.json", invalid_text)
             for command in "run", "status", "stop":
                 project.assert_rejected(command, naming=naming)
 
     def test_record_that_a_crash_duplicated_is_counted_once(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         record = json.loads(project.read(".piloop/state.json"))["record"]
         project.write(".piloop/records.jsonl", json.dumps(record) + '\n{"partial')
         project.run("resume", "--max-iterations", 2)
         assert [task["iterations"] for task in project.get_report_tasks()] == [1, 1]
 
     def test_missing_option_takes_its_default(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         project.write(
             ".piloop/state.json",
             project.read(".piloop/state.json").replace('"max_iterations": 1,', ""),
@@ -3077,23 +3315,28 @@ class TestOutput:
             project.prepare(ONE_TASK, step).run("run", option, *extension)
             for option in ["--log=../log", "--verbose", "--debug"]
         )
-        assert plain == project.read("../log") and max(map(len, plain.splitlines())) < 250
+        assert plain == project.read("../log")
+        assert max(map(len, plain.splitlines())) < 250
         assert (project.root / "log").stat().st_mode & 0o777 == 0o600
         for text in "Pondering", "Result2", "Noise":
-            assert text in verbose and text not in plain
-        assert "agent_settled" in debug and "agent_settled" not in verbose
+            assert text in verbose
+            assert text not in plain
+        assert "agent_settled" in debug
+        assert "agent_settled" not in verbose
 
-    def test_heartbeat(self, project):
+    def test_heartbeat_names_the_task(self, project):
         project.prepare(ONE_TASK, run_bash(BARRIER)).patch_python(SHIFTED_CLOCK)
         process = project.start_until_barrier("run")
         wait_until(lambda: " tool " in project.read(".piloop/log"))
+        earlier_log = project.read(".piloop/log")
         project.shift_clock(301)
-        wait_until(lambda: "Alpha" in project.read(".piloop/log").splitlines()[-1])
+        heartbeat = wait_until(lambda: project.read(".piloop/log").removeprefix(earlier_log))
         project.release_barrier()
         project.finish(process)
+        assert "Alpha" in heartbeat
 
     @parametrize("locale", ["C", "C.UTF-8"])
-    def test_text_stays_text_in_a_plan(self, project, locale):
+    def test_plan_text_is_not_interpreted_as_a_command(self, project, locale):
         text = HOSTILE_TEXT + "\0\ud800\n- [ ] x\u2028"
         steps = (
             run_bash("true", text=text),
@@ -3105,27 +3348,37 @@ class TestOutput:
         project.environment["LC_ALL"] = locale
         hook = 'printf %s "$PILOOP_SUMMARY"; cat > ../hook.jsonl'
         check = 'printf %s "$PILOOP_TASK" >> ../task'
-        project.run("run", "--commit", "--debug", "--check", check, "--on-attention", hook, code=3)
-        assert [marker[0] for marker in project.markers] == ["x", "B"] and "日本" in project.read(
-            "../task"
+        project.run(
+            "run",
+            "--commit",
+            "--debug",
+            "--check",
+            check,
+            "--on-attention",
+            hook,
+            code=EXIT_BLOCKED,
         )
+        assert [marker.partition(":")[0] for marker in project.markers] == ["x", "BLOCKED"]
+        assert "日本" in project.read("../task")
         assert '"$(touch pwned)"' in project.list_subjects()[0]
         assert not CONTROL_CHARACTER.search(
             project.read(".piloop/log") + project.shell("git log --format=%B")
         )
-        assert project.list_hook_statuses() == ["blocked"] and not list(project.root.rglob("pwned"))
+        assert project.list_hook_statuses() == ["blocked"]
+        assert not list(project.root.rglob("pwned"))
         for command in ["status"], ["report"], ["run", "--dry-run"]:
-            project.run(*command)
+            assert not CONTROL_CHARACTER.search(project.run(*command))
 
-    def test_text_stays_text_in_a_goal(self, project):
+    def test_goal_text_is_not_interpreted_as_a_command(self, project):
         project.prepare(
             None, create_error(401, HOSTILE_TEXT), decide("fail", HOSTILE_TEXT + "\udfff")
         )
         hook = "--on-attention", 'echo "$PILOOP_SUMMARY" > ../summary'
-        project.run("run", "--goal", HOSTILE_TEXT, "--provider-wait", 0, *hook, code=5)
+        project.run("run", "--goal", HOSTILE_TEXT, "--provider-wait", 0, *hook, code=EXIT_ERROR)
         project.run("steer", HOSTILE_TEXT)
-        project.run("resume", code=1)
-        assert project.prompts[-1].count(HOSTILE_TEXT) == 2 and "日本" in project.read("../summary")
+        project.run("resume", code=EXIT_FAILED)
+        assert project.prompts[-1].count(HOSTILE_TEXT) == 2
+        assert "日本" in project.read("../summary")
         assert not list(project.root.rglob("pwned"))
 
 
@@ -3141,22 +3394,24 @@ class TestReport:
             run_bash("echo >> old; touch .env", when="Task 04"),
         )
         project.prepare_repository(*steps, plan=create_plan(4) + "- [MANUAL] Sign\n")
-        project.run("run", "--commit", "--review", "--check", "test -e ./old", code=3)
+        project.run("run", "--commit", "--review", "--check", "test -e ./old", code=EXIT_BLOCKED)
         first, second, third, _, manual = project.get_report_tasks()
         assert [key for key in first if first[key] is None] == ["branch"]
-        assert (first["iterations"], first["tokens"], first["files"]) == (2, 8000, ["work.txt"])
+        assert first["iterations"] == 2
+        assert first["tokens"] == 8000
+        assert first["files"] == ["work.txt"]
         assert "Half is missing" in first["refusals"][0]
         assert project.shell(f"git log -1 --format=%s {first['commit']}") == "Task 01.\n"
         names = [
             re.search('"name":"(.*?)"', Path(path).read_text())[1] for path in first["sessions"]
         ]
         assert names == ["Task 01.", "Review: Task 01."] * 2
-        assert (second["state"], second["summary"], second["branch"]) == (
-            "blocked",
-            question,
-            "piloop/task-02",
-        )
-        assert (third["files"], manual["state"], manual["iterations"]) == ([], "manual", 0)
+        assert second["state"] == "blocked"
+        assert second["summary"] == question
+        assert second["branch"] == "piloop/task-02"
+        assert third["files"] == []
+        assert manual["state"] == "manual"
+        assert manual["iterations"] == 0
         report = project.run("report")
         expected_order = [
             *[
@@ -3177,56 +3432,60 @@ class TestReport:
             ],
         ]
         assert re.search(".*".join(expected_order), report, re.DOTALL), report
-        assert ".jsonl" not in report and "neither" not in report
+        assert ".jsonl" not in report
+        assert "neither" not in report
 
     def test_report_of_auto_blocked_and_removed_tasks(self, project):
         project.prepare(create_plan(3), decide("block"))
-        project.run("run", "--check", "echo No; false", "--max-iterations", 4, code=4)
+        project.run("run", "--check", "echo No; false", "--max-iterations", 4, code=EXIT_LIMIT)
         project.write("PLAN.md", project.read("PLAN.md").split("\n", 1)[1])
-        project.run("resume", code=4)
-        blocked, untried, removed = project.get_report_tasks()
-        assert blocked["evidence"].endswith("code 1:\nNo") and len(blocked["refusals"]) == 3
-        assert blocked["commit"] is blocked["files"] is blocked["branch"] is None
-        assert (untried["state"], removed["state"], removed["task"]) == (
-            "open",
-            "removed",
-            "Task 01.",
-        )
+        project.run("resume", code=EXIT_LIMIT)
+        blocked, unattempted, removed = project.get_report_tasks()
+        assert blocked["evidence"].endswith("code 1:\nNo")
+        assert len(blocked["refusals"]) == 3
+        assert blocked["commit"] is None
+        assert blocked["files"] is None
+        assert blocked["branch"] is None
+        assert unattempted["state"] == "open"
+        assert removed["state"] == "removed"
+        assert removed["task"] == "Task 01."
 
     def test_task_that_preceded_the_check_is_listed_for_inspection(self, project):
-        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=4)
+        project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         project.run("resume", "--max-iterations", 2, "--check", "true")
         assert re.findall(r"(\w+): .*neither a check", project.run("report")) == ["Alpha"]
 
     def test_failed_iteration_of_a_goal_is_listed_as_failed(self, project):
-        project.prepare(None, decide("fail", "Impossible")).run("run", *GOAL, code=1)
+        project.prepare(None, decide("fail", "Impossible")).run("run", *GOAL, code=EXIT_FAILED)
         assert "Iteration 1, failed: Impossible" in project.run("report")
 
     def test_goal_is_one_entry_with_its_last_20_summaries(self, project):
         steps = [decide("continue", f"Finding {number}.") for number in range(25)]
         project.prepare(None, *steps, decide("block", "Which port?")).run(
-            "run", *GOAL, "--every", 0.001, code=3
+            "run", *GOAL, "--every", 0.001, code=EXIT_BLOCKED
         )
         (entry,) = project.get_report_tasks()
-        assert (entry["task"], entry["state"], entry["summary"]) == (
-            GOAL[1],
-            "blocked",
-            "Which port?",
-        )
+        assert entry["task"] == GOAL[1]
+        assert entry["state"] == "blocked"
+        assert entry["summary"] == "Which port?"
         report = project.run("report")
-        assert len(re.findall("Finding", report)) == 19 and "neither a check nor a review" in report
+        assert len(re.findall("Finding", report)) == 19
+        assert "neither a check nor a review" in report
 
     @parametrize("objective", [(), ("--goal", "# [a](b) <b>")])
-    def test_text_never_becomes_markup(self, project, objective):
+    def test_text_is_not_interpreted_as_markup(self, project, objective):
         line = "# H ![i](u) [l](u) <img src=x> `` ` <b> http://a.example *e* _e_"
         line += " a@b.example `x`` <i>\\`"
         text = f"{line}\n\n# Heading\n```\n<hr>\r# After\n===\n[ref]: u"
         steps = *complete_task(text, evidence=text, note=text), decide("block", text, evidence=text)
         project.prepare_repository(*steps, plan=f"- [ ] {line}\n- [ ] {line} #\n")
-        project.run("run", *(objective or ["--commit"]), code=0 if objective else 3)
+        project.run(
+            "run", *(objective or ["--commit"]), code=EXIT_SUCCESS if objective else EXIT_BLOCKED
+        )
         html = MarkdownIt("commonmark").render(project.run("report"))
         assert set(re.findall(r"<(\w+)", html)) <= set("h1 h2 h3 p ul li pre code strong".split())
-        assert html.count("<h1>") == 1 and html.count("<h3>") == (0 if objective else 1)
+        assert html.count("<h1>") == 1
+        assert html.count("<h3>") == (0 if objective else 1)
         assert "example" not in re.sub("(?s)<code>.*?</code>", "", html)
 
 
@@ -3256,7 +3515,8 @@ class TestFaultInjection:
         ],
     )
     def test_plan_completes_despite_a_protocol_fault(self, project, fault, command, iterations):
-        project.prepare(TWO_TASKS, *[run_bash(BARRIER)] * (command == "abort"))
+        steps = [run_bash(BARRIER)] if command == "abort" else []
+        project.prepare(TWO_TASKS, *steps)
         project.write(".loop-prompt.md", "{{TASK}}\n" + "x" * 200_000)  # Exceeds a pipe's capacity.
         grace = 3 if fault in ("freeze", "ignore") else 60
         process = project.start(
@@ -3272,19 +3532,20 @@ class TestFaultInjection:
             project.run("abort")
         project.finish(process)
         counters = project.get_status()["counters"]
-        assert (project.root / "injected").exists() and project.markers == ["x", "x"]
-        assert counters["tokens"] == 1000 * len(project.requests) and iterations in (
-            None,
-            counters["iterations"],
-        )
+        assert (project.root / "injected").exists()
+        assert project.markers == ["x", "x"]
+        assert counters["tokens"] == 1000 * len(project.requests)
+        if iterations is not None:
+            assert counters["iterations"] == iterations
 
     def test_failed_write_exits_5_and_keeps_the_files_consistent(self, project):
         plan = TWO_TASKS + "\n" + "Prose.\n" * 4000
         process = project.prepare(plan, run_bash(BARRIER)).start_until_barrier("run", *HOOK)
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
         project.release_barrier()
-        assert "File too large" in project.finish(process, 5)
-        assert project.read("PLAN.md") == plan and project.list_hook_statuses() == ["agent_error"]
+        assert "File too large" in project.finish(process, EXIT_ERROR)
+        assert project.read("PLAN.md") == plan
+        assert project.list_hook_statuses() == ["agent_error"]
         project.run("resume")
 
     def test_failed_write_of_the_state_exits_5(self, project):
@@ -3292,7 +3553,8 @@ class TestFaultInjection:
         process = project.start_until_barrier("run", stdout=subprocess.PIPE)
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
         project.release_barrier()
-        assert b"File too large" in process.communicate(timeout=60)[0] and process.returncode == 5
+        assert b"File too large" in process.communicate(timeout=60)[0]
+        assert process.returncode == EXIT_ERROR
         project.run("resume")
 
     def test_bind_mounted_plan_is_written_in_place(self, project):
@@ -3301,12 +3563,10 @@ class TestFaultInjection:
             "import os\nreal_replace = os.replace\ndef replace(source, target):\n"
             "    if str(target).endswith('PLAN.md'): raise OSError(16, 'Busy')\n"
             "    real_replace(source, target)\nos.replace = replace"
-        ).run("run", code=3)
+        ).run("run", code=EXIT_BLOCKED)
         project.run("resume", "--retry-blocked")
-        assert (
-            project.read("PLAN.md").startswith("- [x] Alpha\n- [x] Beta\n")
-            and project.plan.stat().st_ino == inode
-        )
+        assert project.read("PLAN.md").startswith("- [x] Alpha\n- [x] Beta\n")
+        assert project.plan.stat().st_ino == inode
 
     def test_internal_error_saves_interrupted(self, project):
         project.prepare(ONE_TASK, run_bash(f"{DAEMON}; touch ../armed")).patch_python(
@@ -3315,7 +3575,7 @@ class TestFaultInjection:
             "        os.remove('../armed')\n        raise ZeroDivisionError\n"
             "    return real_dumps(*arguments, **options)\njson.dumps = dumps"
         )
-        assert project.start("run", "--abort-grace", 3).wait(60) == 70
+        assert project.start("run", "--abort-grace", 3).wait(60) == EXIT_CRASHED
         assert project.get_status()["status"] == "interrupted"
         assert not project.list_processes()
         project.run("resume")
@@ -3324,12 +3584,10 @@ class TestFaultInjection:
     def test_kill_before_each_git_command_loses_nothing(self, project, decision):
         """Each resumed run gets one git command further before it is killed."""
         work = "echo new > old; git commit -qam Agent; touch new ../armed"
-        project.prepare_repository(
-            run_bash(work),
-            *[decide("block", times=99)] * (decision == "block"),
-            files={"PLAN.md": ONE_TASK},
-            plan=None,
-        )
+        steps = [run_bash(work)]
+        if decision == "block":
+            steps.append(decide("block", times=99))
+        project.prepare_repository(*steps, files={"PLAN.md": ONE_TASK}, plan=None)
         project.write_script(
             "../bin/git",
             "if [ -e ../armed ] && grep -q piloop.py /proc/$PPID/cmdline; then echo >> ../calls\n"
@@ -3339,12 +3597,16 @@ class TestFaultInjection:
         for limit in range(1, 99):
             project.write("../limit", str(limit))
             project.write("../calls")
-            if (code := project.start("run", "--commit", "--max-stalls", 0).wait(60)) != -9:
+            if (
+                code := project.start("run", "--commit", "--max-stalls", 0).wait(60)
+            ) != -signal.SIGKILL:
                 break
-        assert limit > 3 and code == (3 if decision == "block" else 0)
+        assert limit > 3
+        assert code == (EXIT_BLOCKED if decision == "block" else EXIT_SUCCESS)
         assert not project.shell("git status -s")
         tree = project.read_tree("piloop/alpha" if decision == "block" else "HEAD")
-        assert tree["old"] == "new\n" and "new" in tree
+        assert tree["old"] == "new\n"
+        assert "new" in tree
         assert project.list_subjects()[:2] == [
             "Agent",
             "BLOCKED: Alpha" if decision == "block" else "Alpha",
@@ -3416,7 +3678,7 @@ class TestMigration:
 
     def test_paused_plan_resumes(self, project, version):
         load_fixture(project, f"{version}-paused")
-        project.run("resume", "--max-iterations", 20, "--max-duration", 0, code=3)
+        project.run("resume", "--max-iterations", 20, "--max-duration", 0, code=EXIT_BLOCKED)
         assert project.requests[0].task == "- [ ] Gamma"
         for expected in "Pending note", "Gamma is broken":
             assert expected in project.prompts[0]
@@ -3426,21 +3688,25 @@ class TestMigration:
         if version >= 2:
             for expected in "Which port?", "piloop/beta", "Delivered note", "Agent note":
                 assert expected in project.prompts[-1]
-        assert set(project.markers) == {"x"} and "Gamma" in project.list_subjects()
+        assert set(project.markers) == {"x"}
+        assert "Gamma" in project.list_subjects()
         history = [entry["status"] for entry in project.read_json_lines(".piloop/history.jsonl")]
-        assert history == ["failed", "completed"] and project.get_counter("tokens") > 10_000
+        assert history == ["failed", "completed"]
+        assert project.get_counter("tokens") > 10_000
 
     @parametrize("command", ["resume", "stop"])
     def test_unverified_done_marker_is_reopened(self, project, version, command):
         load_fixture(project, f"{version}-killed")
         assert project.markers == ["x", " "]
-        project.run(command, code=4 if command == "resume" else 0)
-        assert project.markers == [" ", " "] and not project.requests
+        project.run(command, code=EXIT_LIMIT if command == "resume" else EXIT_SUCCESS)
+        assert project.markers == [" ", " "]
+        assert not project.requests
 
     def test_blocked_goal_continues_its_conversation(self, project, version):
         load_fixture(project, f"{version}-goal")
         project.run("resume", "--max-duration", 0)
-        assert "Which port?" in project.requests[0].text and project.get_counter("iterations") == 3
+        assert "Which port?" in project.requests[0].text
+        assert project.get_counter("iterations") == 3
 
     def test_orphans_of_the_released_version_are_terminated(self, project, version):
         load_fixture(project, f"{version}-killed")
