@@ -3768,8 +3768,9 @@ SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 10)))
 EXPECTED_SIMULATION_FAILURES = {
     "checkout_then_edit": "a file that is checked out and edited loses earlier work",
     "user_edit_after_agent_edit": "the plan guard overwrites a later edit of the user's",
-    3: "earlier uncommitted work that the agent discards cannot be restored",
-    7: "earlier uncommitted work that the agent discards cannot be restored",
+    "task_extended_during_attempt": "a task is marked done with a requirement that no model saw",
+    3: "earlier work that `git clean` deletes cannot be restored",
+    7: "a file that is checked out and edited loses earlier work",
     8: "the plan guard overwrites a later edit of the user's",
 }
 
@@ -3872,6 +3873,8 @@ NAMED_SCENARIOS = {
     "user_edit_after_agent_edit": Scenario(
         attempts={"Alpha": [Attempt(side_effect="mark_all")]}, faults={"tool-1": "add_prose"}
     ),
+    "task_extended_during_attempt": Scenario(attempts={}, faults={"tool-1": "extend"}),
+    "stop_during_commit": Scenario(attempts={}, faults={"hook-2": "stop"}, has_commit=True),
 }
 
 
@@ -3947,7 +3950,7 @@ class Ledger:
         self.earlier_lines = set()  # Those that predate the current task.
         self.discarded_lines = set()  # The earlier lines that the agent may have removed.
         self.plan_edits = set()  # The user's texts that must stay in the plan.
-        self.has_agent_removed_plan_text = False  # Whether the current attempt may have.
+        self.has_agent_removed_plan_text = False  # Whether the current session may have.
         self.task_texts = {}  # The text of each task, as the agent last saw it.
         self.reviewed_tasks = set()
         self.undelivered_notes = {}  # For each, the number of attempts before it was sent.
@@ -4048,6 +4051,7 @@ class SimulatedAgent:
         is_new_session = all(item["role"] != "assistant" for item in request.body["messages"])
         if is_new_session:
             self.session_count += 1
+            self.ledger.has_agent_removed_plan_text = False
         if is_new_session or (request.follows_prompt and not self.steps):
             self.start_attempt(request.prompt)
         if self.steps:  # Otherwise the last step is repeated.
@@ -4071,7 +4075,10 @@ class SimulatedAgent:
         attempt = remaining.pop(0) if remaining else Attempt()
         self.attempt_count += 1
         self.ledger.clear_verification(self.task)
-        self.ledger.has_agent_removed_plan_text = attempt.side_effect == "delete_task"
+        if attempt.side_effect == "delete_task":
+            self.ledger.has_agent_removed_plan_text = True
+        if attempt.side_effect == "hidden_mark_all":  # To piloop, it looks like the user's edit.
+            self.ledger.record_cancelled_plan_restore()
         file = f"work_{self.task}_{self.attempt_count}.txt"
         self.steps = []
         restore_command = RESTORE_COMMAND.search(prompt)
