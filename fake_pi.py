@@ -372,8 +372,8 @@ def emit_demo_run() -> None:
 
 
 def run_demo() -> None:
-    session = {"version": "1.12.0", "model": "fake/model", "file": ""}
-    flags = dict.fromkeys(["hasTool", "hasPrice", "isTrusted"], True)
+    session = {"version": "1.12.0", "model": ["fake/model", "off"], "file": ""}
+    flags = dict.fromkeys(["hasTool", "isTrusted"], True)
     for line in sys.stdin:
         command = json.loads(line)
         if command["type"] in ("get_state", "new_session"):

@@ -7,25 +7,25 @@ the outcome and the next command.
 
 Each section uses only the sections above it, and the first four have no side effects. All waiting
 is done by `Reactor.wait_until`, so the code above it is sequential. `IterationError` ends an
-iteration, and `LoopExit` ends the run.
+iteration, and `LoopExit` ends the run. To audit the file, start at `PlanLoop.run`.
 
-An iteration of a plan writes in this order. Every start terminates orphans and then calls the
-idempotent `finalize_iteration` and `close_task`, so recovery is the normal path.
+An iteration has one `Phase`, which `StateStore.advance_phase` saves before the phase's first write.
+Every start terminates orphans and continues from the stored phase, so recovery is the normal path.
 
-    Write                                     What the next start does after a crash
-    1. plan.md, and a record in state.json    Counts the iteration as interrupted.
-    2. The plan guard, before a tool call     Restores the plan if the call removed from it.
-    3. The agent's done markers, reopened     Reopens them.
-    4. The record, as verified                Discards the completion, unless step 5 finished.
-    5. The done markers, then the commit      Accepts the completion if all of them exist.
-    6. The record, with a blocked marker      Writes that marker to the plan.
-    7. The backup branch, then the rollback   Backs up and rolls back what remains.
+    Phase      What it writes                What the next start does after a crash
+    working    The agent's changes           Reopens done markers; the attempt is repeated.
+    reviewing  The reviewer's changes        The same; with --commit, it also rolls those back.
+    accepting  Done markers, then a commit   Accepts the completion if all of them exist.
+    blocking   The blocked marker            Writes the marker.
+    finalized  A backup, then the rollback   Continues the task, or rolls back what remains.
+    closed     Nothing: the task has ended   Takes a checkpoint for the next task.
 
 MIT license. Copyright (c) 2027 the piloop contributors.
 """
 
 lazy import argparse  # piloop requires Python 3.15 or later: `uv python install 3.15`
 lazy import copy
+lazy import difflib
 lazy import errno
 lazy import fcntl
 lazy import glob
@@ -53,36 +53,52 @@ lazy from collections.abc import Callable, Container, Iterable, Iterator
 lazy from contextlib import contextmanager, suppress
 lazy from dataclasses import dataclass, field, fields, is_dataclass
 lazy from datetime import datetime
-lazy from enum import StrEnum, auto
-lazy from functools import cache, cached_property, partial
-lazy from itertools import batched, pairwise, starmap
-lazy from operator import attrgetter, itemgetter
+lazy from enum import StrEnum
+lazy from functools import cache, cached_property, lru_cache, partial
+lazy from itertools import batched, islice, pairwise, starmap, takewhile
 lazy from pathlib import Path
-lazy from typing import Any, NoReturn
+lazy from typing import Any, NamedTuple, NoReturn, cast, get_args, get_origin
 
 # === Data model ===================================================================================
 
-VERSION = "3.0.0"
-STATE_VERSION = 3
+VERSION = "4.0.0"
+STATE_VERSION = 4
 PI_VERSION = [1, 12]
 INSTALL_PI = "npm install -g @earendil-works/pi-coding-agent"
 DEFAULT_PROMPT_FILE = ".loop-prompt.md"
+THINKING_LEVELS = "off|minimal|low|medium|high|xhigh|max"
 
 KB = 1024
 MB = 1024 * KB
 MAX_PLAN_BYTES = 8 * MB
 MAX_PLAN_LINES = 300_000
 MAX_TEXT_BYTES = 256 * KB
-MAX_RPC_RECORD_BYTES = 64 * MB
 MAX_DELAY_SECONDS = 1e9  # Keeps every timestamp within the range of `time.localtime`.
 
 type Json = dict[str, Any]
-type TaskKey = list[Any]  # The result of `Plan.get_key`.
 type Records = list[IterationRecord]
-type Nodes = list[PlanNode]
 
-RUNNING_STATUSES = "running", "waiting"
-ENDED_STATUSES = "completed", "failed", "stopped"
+
+class Status(StrEnum):
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    BLOCKED = "blocked"
+    DURATION_LIMIT = "duration_limit"
+    ITERATION_LIMIT = "iteration_limit"
+    COST_LIMIT = "cost_limit"
+    TOKEN_LIMIT = "token_limit"
+    PROTOCOL_ERROR = "protocol_error"
+    STALLED = "stalled"
+    AGENT_ERROR = "agent_error"
+    PAUSED = "paused"
+    FORKED = "forked"
+    STOPPED = "stopped"
+    INTERRUPTED = "interrupted"
+
+
+ENDED_STATUSES = Status.COMPLETED, Status.FAILED, Status.STOPPED
 LAST_ATTENTION_EXIT_CODE = 5  # A status is an attention event if its exit code is at most this.
 EXIT_CODES = frozendict(
     completed=0,
@@ -102,22 +118,104 @@ EXIT_CODES = frozendict(
 )
 
 
+class Phase(StrEnum):
+    """How far an iteration has got. The module's docstring describes each phase."""
+
+    WORKING = "working"
+    REVIEWING = "reviewing"
+    ACCEPTING = "accepting"
+    BLOCKING = "blocking"
+    FINALIZED = "finalized"
+    CLOSED = "closed"
+
+
+NEXT_PHASES = frozendict(
+    working=[Phase.REVIEWING, Phase.ACCEPTING, Phase.BLOCKING, Phase.FINALIZED],
+    reviewing=[Phase.ACCEPTING, Phase.BLOCKING, Phase.FINALIZED],
+    accepting=[Phase.BLOCKING, Phase.FINALIZED],
+    blocking=[Phase.FINALIZED],
+    finalized=[Phase.CLOSED],
+    closed=[],
+)
+
+
 class Outcome(StrEnum):
     """How an iteration ended."""
 
-    RUNNING = auto()
-    COMPLETED = auto()
-    CONTINUED = auto()
-    BLOCKED = auto()  # The decision was `block` or `fail`.
-    REJECTED = auto()
-    PROCESSES_RUNNING = auto()  # A goal's completion may depend on background processes.
-    IDLE = auto()  # The decision was `continue`, with no other tool call.
-    NO_DECISION = auto()
-    TIMEOUT = auto()
-    REPETITION = auto()
-    BAD_REQUEST = auto()
-    ERROR = auto()
-    INTERRUPTED = auto()
+    COMPLETED = "completed"
+    CONTINUED = "continued"
+    BLOCKED = "blocked"  # The decision was `block` or `fail`.
+    UNCONFIRMED = "unconfirmed"  # The agent must first hear of an observation.
+    REJECTED = "rejected"
+    IDLE = "idle"  # The decision was `continue`, with no other tool call.
+    NO_DECISION = "no_decision"
+    TIMEOUT = "timeout"
+    REPETITION = "repetition"
+    BAD_REQUEST = "bad_request"
+    CRASHED = "crashed"  # pi exited during a tool call.
+    ERROR = "error"
+    INTERRUPTED = "interrupted"
+
+
+class DecisionKind(StrEnum):
+    NONE = ""
+    CONTINUE = "continue"
+    COMPLETE = "complete"
+    FAIL = "fail"
+    BLOCK = "block"
+
+
+class Retry(StrEnum):
+    """How an iteration follows the previous attempt at its task."""
+
+    NEW_SESSION = "new session"
+    CONFIRMATION = "confirmation"
+    REPAIR = "repair"
+    ESCALATION = "escalation"
+    GIVE_UP = "give up"  # No iteration follows: the task is blocked.
+
+
+class Observation(StrEnum):
+    """A side effect of the work that the agent must confirm."""
+
+    WORDING = "wording"
+    LOSS = "loss"
+    STASH = "stash"
+    IGNORED = "ignored"
+    PROCESSES = "processes"
+
+
+class Origin(StrEnum):
+    EXTENSION = "extension"  # piloop observed all of it.
+    AGENT = "agent"
+
+
+class Cause(StrEnum):
+    """What a pause asks the user to inspect. Only `resume` accepts it."""
+
+    NONE = ""
+    GIT = "git"
+    FILES = "files"
+    COMMITS = "commits"
+    PLAN = "plan"
+
+
+class TaskKey(NamedTuple):
+    """Identifies a heading or a checkbox across versions of a plan. The default matches none."""
+
+    text: str = ""
+    scope: str = ""
+    duplicate_index: int = 0
+    duplicate_count: int = -1
+    is_unique: bool = False
+
+
+class Model(NamedTuple):
+    name: str = ""  # PROVIDER/ID. An empty field leaves the choice to pi.
+    thinking: str = ""
+
+    def __str__(self) -> str:
+        return self.name if self.thinking in ("", "off") else f"{self.name}:{self.thinking}"
 
 
 class UsageError(Exception):
@@ -131,29 +229,32 @@ class IterationError(Exception):
 
     outcome: Outcome
     reason: str
+    detail: str = ""
     output: str = ""
+    origin: Origin = Origin.EXTENSION
 
 
 @dataclass(eq=False, repr=False)
 class LoopExit(Exception):
     """Ends the run. It is also the stored status of the loop."""
 
-    status: str = "running"
+    status: Status = Status.RUNNING
     summary: str = ""
     evidence: str = ""
-    origin: str = "extension"  # "agent" if `summary` or `evidence` contains the agent's text.
+    origin: Origin = Origin.EXTENSION
     signal_number: int = 0
-    cause: str = ""  # The condition that `resume` accepts: "git", or a key of `PAUSE_SUMMARIES`.
-    has_question: bool = False
+    cause: Cause = Cause.NONE
+    answer_prefixes: list[str] = field(default_factory=list)  # One for each open question.
     repair_command: str = ""  # A shell command that must precede `resume`.
     resume_options: str = ""
+    warnings: list[str] = field(default_factory=list)  # Work that is not where it belongs.
 
     @property
     def exit_code(self) -> int:
         return 128 + self.signal_number if self.signal_number else EXIT_CODES[self.status]
 
 
-def declare_option(default: Any, metavar: str, traits: str, doc: str) -> Any:
+def declare_option[T](default: T, metavar: str, traits: str, doc: str) -> T:
     """Declare a field of `Options` for the command line, the help and the state.
 
     `metavar` selects the parser. The first word of `traits` is the group in the help. The others
@@ -161,8 +262,8 @@ def declare_option(default: Any, metavar: str, traits: str, doc: str) -> Any:
     "positive", and "forward" (passed to pi).
     """
     metadata = {"metavar": metavar, "traits": traits}
-    if default == []:
-        return field(default_factory=list, doc=doc, metadata=metadata)
+    if isinstance(default, list):
+        return cast(T, field(default_factory=list, doc=doc, metadata=metadata))
     return field(default=default, doc=doc, metadata=metadata)
 
 
@@ -238,9 +339,10 @@ class Options:
         "cancel", "cancel|allow|deny", "pi", "answer to dialogs of pi's extensions (cancel)"
     )
     model: str = declare_option("", "MODEL", "pi forward", "model, such as PROVIDER/ID")
-    thinking: str = declare_option(
-        "", "off|minimal|low|medium|high|xhigh|max", "pi forward", "thinking level"
+    fallback_model: str = declare_option(
+        "", "MODEL", "pi", "takes over a stalled task, and stands in during an outage"
     )
+    thinking: str = declare_option("", THINKING_LEVELS, "pi forward", "thinking level")
     session_dir: str = declare_option("", "DIR", "pi forward", "directory for session files")
     no_session: bool = declare_option(False, "", "pi forward plan", "save no session files")
     tools: str = declare_option("", "LIST", "pi forward", "enable only these tools")
@@ -257,53 +359,60 @@ def list_options(trait: str) -> list[str]:
     return [option.name for option in fields(Options) if trait in option.metadata["traits"]]
 
 
-def declare_list() -> Any:
-    return field(default_factory=list)
-
-
-@dataclass(eq=False, repr=False)
-class Decision:
+class Decision(NamedTuple):
     """The arguments of a valid call of the decision tool."""
 
-    decision: str = ""
-    summary: str = ""
-    evidence: str = ""
+    kind: DecisionKind
+    summary: str
+    evidence: str
     delay_seconds: float = 0.0
     note: str = ""
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class IterationRecord(Decision):
-    """One iteration. Prompts, stall counts and the report are queries over these."""
-
-    task: str = ""  # The task's text, or the goal.
-    key: TaskKey = declare_list()
-    checkbox_keys: list[TaskKey] = declare_list()  # The checkboxes assigned to the agent.
-    iterations: int = 1  # Only a migrated record has another count.
-    outcome: Outcome = Outcome.RUNNING
-    reason: str = ""  # What rejected or interrupted it. The text before a colon is piloop's own.
-    output: str = ""  # Of a check, a hook or pi. It may contain secrets.
+@dataclass(eq=False, repr=False)
+class Usage:
+    iterations: int = 0
     seconds: float = 0.0
     tokens: int = 0
     cost: float = 0.0
-    sessions: list[str] = declare_list()
-    user_notes: list[str] = declare_list()  # Delivered during this iteration.
+
+
+@dataclass(eq=False, repr=False)
+class IterationRecord(Usage):
+    """One iteration. Prompts, stall counts and the report are queries over these."""
+
+    task: str = ""  # The task's text, or the goal.
+    key: TaskKey = TaskKey()
+    checkbox_keys: list[TaskKey] = field(default_factory=list)  # Assigned to the agent.
+    retry: Retry = Retry.NEW_SESSION
+    phase: Phase = Phase.WORKING
+    outcome: Outcome = Outcome.INTERRUPTED  # Until another is known.
+    decision: DecisionKind = DecisionKind.NONE
+    summary: str = ""
+    evidence: str = ""
+    delay_seconds: float = 0.0
+    note: str = ""
+    reason: str = ""  # What rejected or interrupted it, in piloop's own words.
+    detail: str = ""  # The text of an agent or a provider that belongs to `reason`.
+    output: str = ""  # Of a check, a hook or pi. It may contain secrets.
+    origin: Origin = Origin.EXTENSION  # Of `detail`.
+    session: str = ""  # The agent's latest session file.
+    sessions: list[str] = field(default_factory=list)  # Including those of reviews.
+    user_notes: list[str] = field(default_factory=list)  # Delivered during this iteration.
     plan_restored: bool = False
     ran_git_discard: bool = False  # The agent ran a git command that can discard changes.
-    warnings: list[str] = declare_list()  # Reasons to inspect this task first.
-    marker: str = ""  # The marker with which this loop blocked the task.
-    commit_parent: str = ""  # HEAD, saved before `git commit` runs.
-    commit: str = ""
-    files: list[str] = declare_list()  # In `commit`, or on `branch`.
-    branch: str = ""
+    created_paths: list[str] = field(default_factory=list)  # By the agent's `write` calls.
+    observations: dict[Observation, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
     had_no_verifier: bool = False  # Neither a check nor a review was enabled.
-    is_verified: bool = False
-    is_finalized: bool = False
-    is_closed: bool = False  # The task has ended, and needs no further rollback.
+    files: list[str] = field(default_factory=list)  # Changed since the task started.
+    commit: str = ""
+    marker: str = ""  # The marker with which this loop blocked the task.
+    branch: str = ""  # The backup of the task's changes.
 
-
-def describe_failure(source: IterationRecord | IterationError) -> str:
-    return f"{source.reason}:\n{source.output}" if source.output else source.reason
+    @property
+    def is_active(self) -> bool:
+        return self.phase in (Phase.WORKING, Phase.REVIEWING, Phase.ACCEPTING)
 
 
 @dataclass(eq=False, repr=False)
@@ -316,89 +425,107 @@ class CheckState:
 
 
 @dataclass(eq=False, repr=False)
-class GitState:
+class Checkpoint:
+    """The work tree at one moment. `tree` is empty if there is no checkpoint."""
+
+    head: str = ""  # An unborn HEAD is the empty tree.
+    tree: str = ""
+    has_uncommitted_work: bool = False
+    stashes: list[str] = field(default_factory=list)  # The ids of the stash entries.
+    staged_exclusions: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class WorkTreeState:
     """What separates the current task's changes from all others."""
 
+    base: Checkpoint = field(default_factory=Checkpoint)  # Without the task's changes.
+    pause: Checkpoint = field(default_factory=Checkpoint)  # Set only while the loop is paused.
+    allowed_paths: list[str] = field(default_factory=list)  # These are never excluded.
+    ref_prefix: str = ""  # Of the refs that protect checkpoints; empty before the first.
+
+
+@dataclass(eq=False, repr=False)
+class CommitState:
     start_commit: str = ""  # HEAD at the start of the loop.
+    accepted_commit: str = ""  # The agent's commits after this one are unverified.
     branch: str = ""
-    base_commit: str = ""  # The last accepted commit. An unborn HEAD is the empty tree.
-    base_tree: str = ""  # The work tree without the task's changes; empty if it is not known yet.
-    review_tree: str = ""  # The work tree before the review, while a review is running.
-    review_commit: str = ""
-    pause_commit: str = ""
-    pause_tree: str = ""
-    agent_staged: list[str] = declare_list()  # Excluded files that were staged when last read.
-    user_staged: list[str] = declare_list()  # These are never excluded.
-    commit_intervals: list[list[float]] = declare_list()  # The agent's calls of `git commit`.
-    excluded: Json = field(default_factory=dict)  # The kind of each exclusion that was logged.
+    review: Checkpoint = field(default_factory=Checkpoint)  # From before the last review.
+    excluded: dict[str, str] = field(default_factory=dict)  # The kind of each logged exclusion.
+    backups: dict[str, list[str]] = field(default_factory=dict)  # The files, by branch.
 
 
 @dataclass(eq=False, repr=False)
 class LoopState:
-    """The contents of `.piloop/state.json`."""
+    """The contents of `.piloop/state.json`. A field's name is part of the stored format."""
 
     version: int = STATE_VERSION
     exit: LoopExit = field(default_factory=LoopExit)
     options: Options = field(default_factory=Options)
     check: CheckState = field(default_factory=CheckState)
-    git: GitState = field(default_factory=GitState)
-    iterations: int = 0
-    tokens: int = 0
-    cost: float = 0.0
+    work_tree: WorkTreeState = field(default_factory=WorkTreeState)
+    commits: CommitState = field(default_factory=CommitState)
+    totals: Usage = field(default_factory=Usage)  # Its seconds include pauses.
     tasks_done: int = 0
     tasks_total: int = 0
+    blocked_tasks: list[str] = field(default_factory=list)  # One line each, for `status`.
     started_at: float = field(default_factory=time.time)
-    elapsed_seconds: float = 0.0
     next_iteration_at: float = 0.0
-    model: str = ""  # The model of the first start.
-    session: str = ""
+    model: Model = Model()  # That of the first start.
     is_detached: bool = False
     log_offset: int = 0  # Where the output of the latest run starts in the log.
-    pending_notes: list[str] = declare_list()
+    pending_notes: list[str] = field(default_factory=list)
     latest_summary: str = ""
-    pending_pauses: Json = field(default_factory=dict)  # The lines of evidence, by cause.
+    pending_pauses: dict[Cause, list[str]] = field(default_factory=dict)  # Lines of evidence.
     # The last record is stored here, so that it and the totals are written atomically.
-    record: IterationRecord = field(
-        default_factory=lambda: IterationRecord(iterations=0, is_finalized=True, is_closed=True)
-    )
+    record: IterationRecord = field(default_factory=partial(IterationRecord, phase=Phase.CLOSED))
     record_count: int = 0  # Lines of records.jsonl beyond this count were left by a crash.
 
     @property
     def is_running(self) -> bool:
-        return self.exit.status in RUNNING_STATUSES
+        return self.exit.status in (Status.RUNNING, Status.WAITING)
 
     @property
     def has_ended(self) -> bool:
         return self.exit.status in ENDED_STATUSES
 
-    def list_reached_limits(self) -> list[tuple[str, str, float]]:
+    def list_reached_limits(self) -> list[tuple[Status, str, float]]:
         """Return the status, the option name and the amount used of each reached limit."""
         limits = [
-            ("duration_limit", "max_duration", time.time() - self.started_at),
-            ("cost_limit", "max_cost", round(self.cost, 9)),
-            ("token_limit", "max_tokens", self.tokens),
-            ("iteration_limit", "max_iterations", self.iterations),
+            (Status.DURATION_LIMIT, "max_duration", time.time() - self.started_at),
+            (Status.COST_LIMIT, "max_cost", round(self.totals.cost, 9)),
+            (Status.TOKEN_LIMIT, "max_tokens", self.totals.tokens),
+            (Status.ITERATION_LIMIT, "max_iterations", self.totals.iterations),
         ]
         return [limit for limit in limits if 0 < getattr(self.options, limit[1]) <= limit[2]]
 
 
 # === Plan parsing =================================================================================
 
-OPEN = "open"
-DONE = "done"
-BLOCKED = "blocked"
-MANUAL = "manual"
-SKIPPED = "skipped"
-CHECKBOX_LEVEL = 7  # Headings have the levels 1 to 6, and the root has level 0.
 
-MARKER_PATTERNS = frozendict(
-    open=r"[-/~]?",
-    done=r"[xv\N{CHECK MARK}\N{HEAVY CHECK MARK}]\ufe0f?",
-    blocked=r"[!?]|blocked.*",
-    manual=r"manual(?:\s*+:.*|\s++[^\w\s].*)?",
-    skipped=r"(?:skip|skipped|deferred|reverted)(?:\s*+:.*|\s++[^\w\s].*)?",
-)
-MARKER_STATE = "(?i)" + "|".join(f"(?P<{name}>{text})" for name, text in MARKER_PATTERNS.items())
+class TaskState(StrEnum):
+    """A task has the first of these states that one of its checkboxes has."""
+
+    BLOCKED = "blocked"
+    OPEN = "open"
+    DONE = "done"
+    MANUAL = "manual"
+    SKIPPED = "skipped"
+
+
+BLOCKED, OPEN, DONE, MANUAL, SKIPPED = TaskState
+CHECKBOX_LEVEL = 7  # Headings have the levels 1 to 6, and the root has level 0.
+MIN_REWORDING_SIMILARITY = 0.6
+
+type Nodes = list[PlanNode]
+
+MARKER_STATE = r"""(?xi)
+      (?P<open>    [-/~]? )
+    | (?P<done>    [xv\u2713\u2714] \ufe0f? )
+    | (?P<blocked> [!?] | blocked.* )
+    | (?P<manual>  manual                             (?: \s*+:.* | \s++[^\w\s].* )? )
+    | (?P<skipped> (?:skip|skipped|deferred|reverted) (?: \s*+:.* | \s++[^\w\s].* )? )
+"""
 LINE_PREFIX = r"""(?x)
     (?P<indent> (?: [\s>\ufeff\u200b] | \x1b\[[\d;]*m )*+ )     # Includes pasted color codes.
     (?P<bullets> (?: (?: [-*+] | \d[\d.]{0,9}[.)] | \d[\d.]{2,9}(?=\s+\[) ) \s+ (?=\S) )*+ )
@@ -421,15 +548,29 @@ POSSIBLE_CHECKBOX = r"""(?xi)
                         | pending | blocked | manual | skip | deferred ) (?! \( | [\w\s]*+ \]\( )
     | (?: ^\s*+\#[^`]*? | \|\s*+ ) \[[\sx]?\]
 """
+NOT_INDENTATION = r"> ?|[\ufeff\u200b]|\x1b.*?m"
+# What a formatter or a done marker changes in a line, after its bullet.
+FORMATTING = r"^\\?\[.{0,2}?\\?\]|[\s*_\\]|--+"
+MARKER_KEYWORD = r"(?i)^\W*(blocked)?[\s:\u2013\u2014-]*"
 LIST_LABEL = r"\*\*.*\*\*:?|.*:"  # A paragraph that introduces the lists after it.
 HEADING = r"(#(?=\s)|#{2,6}(?!#))(.*)"
+HEADING_UNDERLINE = r"=+|--+"
+THEMATIC_BREAK = r"[-=*_]+"
+CODE_FENCE = r"`{3,}(?=[^`]*$)|~{3,}"
+FENCE_LANGUAGE = r"(?<=[`~])\w+"
 FRONT_MATTER = r"\ufeff?---\s*[\r\n][\w-]+:"
+FRONT_MATTER_END = r"^(---|\.\.\.)\s*$"
 # Emoji, emphasis or a section number.
-HEADING_PREFIX = r"(?i)(?:\d\ufe0f?\u20e3|:\w{1,30}:|\d[\d.]{0,8}\s|[\W_]){0,20}?"
+TITLE_PREFIX = r"(?i)(?:\d\ufe0f?\u20e3|:\w{1,30}:|\d[\d.]{0,8}\s|[\W_]){0,20}?"
 TASK_NUMBER = r"[\W_]{0,4}((?-i:[A-Z]?)\d+(?:\.\d+)*)"
-NUMBERED_HEADING = HEADING_PREFIX + r"(?:task|step|story|user story|us|issue)" + TASK_NUMBER
-CRITERIA_HEADING = HEADING_PREFIX + r"(?:(?:acceptance|success) criteria|definition of done)[\W_]*$"
-OUT_OF_SCOPE_HEADING = HEADING_PREFIX + (
+TASK_MENTION = r"(?i)\btask" + TASK_NUMBER
+TASK_HEADING = TITLE_PREFIX + "task" + TASK_NUMBER
+TASK_CHECKBOX = TITLE_PREFIX + r"task[*_]*:"
+NUMBERED_HEADING = (
+    TITLE_PREFIX + r"(?:task|step|story|user story|us|issue|#(?=\d+(?!\w)))" + TASK_NUMBER
+)
+CRITERIA_HEADING = TITLE_PREFIX + r"(?:(?:acceptance|success) criteria|definition of done)"
+OUT_OF_SCOPE_HEADING = TITLE_PREFIX + (
     r"(?:out.of.scope|not.in.scope|non.?goals?|deferred|postponed|not planned|won.?t (?:do|fix)"
     r"|future(?: enhancements| improvements| considerations| ideas)?|later|someday|icebox)"
     r"(?: work| tasks| items)?(?: (?:for|to|until) .*)?\s*(?:$|[^\w\s-]|_|-\s)"
@@ -439,12 +580,12 @@ OUT_OF_SCOPE_HEADING = HEADING_PREFIX + (
 class PlanNode:
     """A heading, a checkbox or the root. Line numbers are indexes into `Plan.lines`."""
 
-    def __init__(self, level: int, line: int, text: str, parent: Any, scope: str) -> None:
+    def __init__(self, level: int, line: int, text: str, scope: str) -> None:
         self.level = level
         self.line = line
         self.text = text  # Without the marker and tags.
-        self.parent = parent
         self.scope = scope  # What identifies it as a parent in a task key.
+        self.parent = self  # Only the root remains its own parent.
         self.state = OPEN  # Its own state, or else one that it inherits.
         self.label = ""  # The text between the brackets of the marker or tag that set `state`.
         self.column = 0  # Where the marker starts, or the indent of a heading.
@@ -452,23 +593,24 @@ class PlanNode:
         self.outer_lines: tuple[int, ...] = ()  # The list label and the items that contain it.
         self.end = 0  # The last line of its subtree.
         self.has_checkbox = level == CHECKBOX_LEVEL  # In its subtree.
-        self.task: Any = None  # The task that contains it, or None. A task contains itself.
-        self.anchor: Any = None  # A task runs after the other tasks under this node.
+        self.task: PlanNode | None = None  # The task that contains it. A task contains itself.
+        self.anchor = self  # A task runs after the other tasks under this node.
         self.checkboxes: Nodes = []  # Set for a task only.
 
     def list_path(self) -> Nodes:
         """Return this node and its ancestors, innermost first."""
         path = [self]
-        while parent := path[-1].parent:
-            path.append(parent)
+        while path[-1].level:
+            path.append(path[-1].parent)
         return path
 
 
 @cache
-def get_marker_state(label: str | None) -> str | None:
+def get_marker_state(label: str | None) -> TaskState | None:
     """Return the state for the `label` of a match of `MARKER` or `TAG`, if it has one."""
-    match = label is not None and re.fullmatch(MARKER_STATE, label.rstrip("\\").strip())
-    return match.lastgroup if match else None
+    if label is not None and (match := re.fullmatch(MARKER_STATE, label.rstrip("\\").strip())):
+        return TaskState(str(match.lastgroup))
+    return None
 
 
 def remove_tags(text: str) -> str:
@@ -477,12 +619,16 @@ def remove_tags(text: str) -> str:
     return re.sub(TAG, lambda tag: "" if get_marker_state(tag["label"]) else tag[0], text)
 
 
+def normalize_line(line: str) -> str:
+    return re.sub(FORMATTING, "", re.sub(LINE_PREFIX, "", line, count=1))
+
+
 class PlanParser:
     """Builds the tree of a plan, and assigns each line to a node."""
 
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
-        self.section = PlanNode(0, -1, "", None, "")
+        self.section = PlanNode(0, -1, "", "")
         self.nodes = [self.section]
         self.section.column = MAX_PLAN_BYTES  # The first heading may have any indent.
         self.items: list[tuple[int, PlanNode, int]] = []  # Open list items: indent, owner, line.
@@ -505,34 +651,36 @@ class PlanParser:
         return self.items[-1][1] if self.items else self.section
 
     def parse_line(self, index: int, line: str) -> None:
-        prefix: Any = re.prefixmatch(LINE_PREFIX, line)
+        prefix = re.prefixmatch(LINE_PREFIX, line)
+        assert prefix  # The pattern matches the empty string.
         content = line[prefix.end() :].rstrip()
-        indent = len(re.sub(r"> ?|[\ufeff\u200b]|\x1b.*?m", "", prefix["indent"]).expandtabs(4))
-        marker: Any = prefix["bullets"] and re.prefixmatch(MARKER, content)
-        state = marker and get_marker_state(marker["label"])
-        is_suspect = not state and re.search(POSSIBLE_CHECKBOX, line)
-        if state and self.items and indent <= self.items[-1][0] < self.block_indent:
+        indent = len(re.sub(NOT_INDENTATION, "", prefix["indent"]).expandtabs(4))
+        marker = re.prefixmatch(MARKER, content) if prefix["bullets"] else None
+        if marker and not get_marker_state(marker["label"]):
+            marker = None
+        is_suspect = not marker and re.search(POSSIBLE_CHECKBOX, line)
+        if marker and self.items and indent <= self.items[-1][0] < self.block_indent:
             self.block_end = ""  # A block ends with the list item that contains it.
         if self.block_end:
-            if state or is_suspect:
+            if marker or is_suspect:
                 self.hidden_lines.append(index)
             if indent < self.block_indent + 4 and re.search(self.block_end, line):
                 self.block_end = ""
-            elif re.search(self.block_end, re.sub(r"(?<=[`~])\w+", "", content)):
+            elif re.search(self.block_end, re.sub(FENCE_LANGUAGE, "", content)):
                 self.report_unclosed_block()  # This line opens a fence inside of one.
                 self.block_start = index
             return
         if is_suspect:
             self.suspect_lines.append(index)
         is_list_item = prefix["bullets"] and content.strip("*- ")
-        heading = not is_list_item and re.prefixmatch(HEADING, content)
-        is_rule = not state and re.fullmatch(r"[-=*_]+", content)
-        if is_list_item or heading or is_rule or (content and not self.follows_text):
+        is_heading = not is_list_item and re.prefixmatch(HEADING, content)
+        is_rule = re.fullmatch(THEMATIC_BREAK, content)
+        if is_list_item or is_heading or is_rule or (content and not self.follows_text):
             # One additional space is a typing error, not a level of nesting.
             while self.items and indent < self.items[-1][0] + 2:
                 self.follows_text = False
                 self.items.pop()
-        if state:
+        if marker:
             node = self.add_node(CHECKBOX_LEVEL, index, content[marker.end() :], marker)
             node.column = prefix.end()
             node.outer_lines = *self.label_lines, *(item[2] for item in self.items)
@@ -542,12 +690,12 @@ class PlanParser:
         elif not self.items and indent < self.section.column + 4:  # Otherwise it is indented code.
             self.parse_section_line(index, indent, content)
         self.open_block(index, indent, content)
-        self.follows_text = bool(content) and not (heading or is_rule or self.block_end)
+        self.follows_text = bool(content) and not (is_heading or is_rule or self.block_end)
 
     def parse_section_line(self, index: int, indent: int, content: str) -> None:
         if heading := re.prefixmatch(HEADING, content):
-            self.add_heading(len(heading[1]), index, indent, heading[2].strip("# "))
-        elif self.follows_text and re.fullmatch(r"=+|--+", self.lines[index].strip()):
+            self.add_heading(len(heading[1]), index, indent, heading[2].rstrip("# "))
+        elif self.follows_text and re.fullmatch(HEADING_UNDERLINE, self.lines[index].strip()):
             text_line = self.section.lines.pop()
             self.add_heading(1 if "=" in content else 2, text_line, indent, self.lines[text_line])
             self.section.lines.append(text_line)
@@ -557,13 +705,13 @@ class PlanParser:
     def open_block(self, index: int, indent: int, content: str) -> None:
         self.block_start = index
         self.block_indent = indent
-        if fence := re.prefixmatch(r"`{3,}(?=[^`]*$)|~{3,}", content):
+        if fence := re.prefixmatch(CODE_FENCE, content):
             self.block_end = rf"^[\s>]*{fence[0]}+\s*$"
         elif content.startswith("<!--") and "-->" not in content:
             self.block_end = "-->"
             self.block_indent = indent if self.items else MAX_PLAN_BYTES  # Any indent closes it.
         elif index == 0 and re.prefixmatch(FRONT_MATTER, "".join(self.lines[:3])):
-            self.block_end = r"^(---|\.\.\.)\s*$"
+            self.block_end = FRONT_MATTER_END
 
     def add_heading(self, level: int, index: int, indent: int, text: str) -> None:
         while self.section.level >= level:
@@ -574,10 +722,10 @@ class PlanParser:
         if re.prefixmatch(OUT_OF_SCOPE_HEADING, self.section.text):
             self.section.state = SKIPPED
 
-    def add_node(self, level: int, index: int, text: str, marker: Any) -> PlanNode:
+    def add_node(self, level: int, index: int, text: str, marker: re.Match[str] | None) -> PlanNode:
         plain_text = " ".join(remove_tags(text).split())
-        scope = f"{self.section.scope} > {plain_text[:100]}"
-        node = PlanNode(level, index, plain_text, self.get_owner(), scope)
+        node = PlanNode(level, index, plain_text, f"{self.section.scope} > {plain_text[:100]}")
+        node.parent = self.get_owner()
         for bracket in [marker, *re.finditer(TAG, text)] if "[" in text else [marker]:
             if bracket and node.state == OPEN and (state := get_marker_state(bracket["label"])):
                 node.state = state
@@ -616,28 +764,37 @@ class Plan:
         self.shared_nodes = [node for node in self.nodes if not node.task]
 
     def assign_tasks(self) -> None:
+        def select_nodes(pattern: str, nodes: Iterable[PlanNode]) -> set[PlanNode]:
+            return {node for node in nodes if re.prefixmatch(pattern, node.text)}
+
         headings = [node for node in self.nodes if node.has_checkbox and node not in self.states]
-        criteria = {node for node in headings if re.prefixmatch(CRITERIA_HEADING, node.text)}
-        task_headings = {node for node in headings if f"h{node.level}" == self.unit}
+        criteria = select_nodes(CRITERIA_HEADING, headings)
+        groups = {node for node in headings if f"h{node.level}" == self.unit}
         if self.unit == "auto":
-            numbered = {node for node in headings if re.prefixmatch(NUMBERED_HEADING, node.text)}
-            task_headings = (numbered | criteria) - {*node.list_path()[1:] for node in numbered}
+            numbered = select_nodes(NUMBERED_HEADING, headings)
+            groups = (numbered | criteria) - {*node.list_path()[1:] for node in numbered}
+            groups |= select_nodes(
+                TASK_CHECKBOX, {node.parent for node in self.states} - {*headings}
+            )
         for node in self.nodes[1:]:
-            if node.parent.task in task_headings:
+            if node.parent.task in groups:
                 node.task = node.parent.task
-            elif node in task_headings or node in self.states:
+            elif node in groups or node in self.states:
                 node.task = node
                 node.anchor = node.parent if node in criteria else node
-            if node in self.states:
+            if node.task and node in self.states:
                 node.task.checkboxes.append(node)
 
-    def list_checkboxes(self, state: str, task: PlanNode | None = None) -> Nodes:
+    def list_checkboxes(self, state: TaskState, task: PlanNode | None = None) -> Nodes:
         nodes = task.checkboxes if task else self.states
         return [node for node in nodes if self.states[node] == state]
 
-    def get_task_state(self, task: PlanNode) -> str:
-        states = map(self.states.__getitem__, task.checkboxes)
-        return min(states, key=[BLOCKED, OPEN, DONE, MANUAL, SKIPPED].index, default="removed")
+    def list_tasks(self, state: TaskState) -> Nodes:
+        """Return the tasks that have a checkbox in `state`."""
+        return list(dict.fromkeys(node.task for node in self.list_checkboxes(state) if node.task))
+
+    def get_task_state(self, task: PlanNode) -> TaskState:
+        return next(state for state in TaskState if self.list_checkboxes(state, task))
 
     def count_progress(self) -> tuple[int, int]:
         """Return the number of checkboxes that are done, and of all that count."""
@@ -648,10 +805,10 @@ class Plan:
         """Return the first task that can run, children before their parent and criteria last."""
         within = within or self.nodes[0]
         blocked = {*node.list_path() for node in self.list_checkboxes(BLOCKED)}
-        candidates: Nodes = [
-            node.task
-            for node in self.list_checkboxes(OPEN)
-            if within.line <= node.line <= within.end and node.task.anchor not in blocked
+        candidates = [
+            task
+            for task in self.list_tasks(OPEN)
+            if within.line <= task.line <= within.end and task.anchor not in blocked
         ]
         return min(candidates, key=lambda task: (task.anchor.end, -task.anchor.line), default=None)
 
@@ -659,34 +816,37 @@ class Plan:
         return [node for node in self.nodes_by_text.get(text, []) if node.parent.scope == scope]
 
     def get_key(self, node: PlanNode) -> TaskKey:
-        """Return a JSON value that identifies `node` in other versions of the plan."""
-        duplicates = self.list_duplicates(node.text, node.parent.scope)
+        scope = node.parent.scope
+        duplicates = self.list_duplicates(node.text, scope)
         is_unique = len(self.nodes_by_text[node.text]) == 1
-        return [node.text, node.parent.scope, duplicates.index(node), len(duplicates), is_unique]
+        return TaskKey(node.text, scope, duplicates.index(node), len(duplicates), is_unique)
 
     def list_open_keys(self, task: PlanNode) -> list[TaskKey]:
         return list(map(self.get_key, self.list_checkboxes(OPEN, task)))
 
     def find_node(self, key: TaskKey) -> PlanNode | None:
-        if not key:
-            return None
-        text, scope, index, duplicate_count, was_unique = key
-        duplicates = self.list_duplicates(text, scope)
+        duplicates = self.list_duplicates(key.text, key.scope)
         # The index alone would select the wrong checkbox after a duplicate is deleted.
-        if len(duplicates) == duplicate_count:
-            return duplicates[int(index)]
-        matches = self.nodes_by_text.get(text, [])
-        return matches[0] if was_unique and len(matches) == 1 else None
+        if len(duplicates) == key.duplicate_count:
+            return duplicates[key.duplicate_index]
+        matches = self.nodes_by_text.get(key.text, [])
+        return matches[0] if key.is_unique and len(matches) == 1 else None
 
-    def find_checkboxes(self, keys: list[TaskKey], *states: str) -> Nodes:
+    def find_task(self, key: TaskKey) -> PlanNode | None:
+        node = self.find_node(key)
+        return node.task if node else None
+
+    def find_checkboxes(self, keys: list[TaskKey], *states: TaskState) -> Nodes:
         """Return the checkboxes that match `keys` and have one of `states`."""
         return [
             node for node in map(self.find_node, keys) if node and self.states.get(node) in states
         ]
 
-    def replace_markers(self, keys: list[TaskKey], marker: str, *states: str) -> Plan:
+    def replace_markers(self, keys: list[TaskKey], marker: str, state: TaskState) -> Plan:
         """Return the plan with `marker` in place of the marker and tags of `find_checkboxes`."""
-        nodes = self.find_checkboxes(keys, *states)
+        nodes = self.find_checkboxes(keys, state)
+        if not nodes:
+            return self
         plan = copy.copy(self)
         plan.lines = self.lines.copy()
         for node in nodes:
@@ -696,16 +856,16 @@ class Plan:
         plan.text = "".join(plan.lines)
         # Marking an open checkbox done affects no other node, so the tree is reused.
         plan.states = self.states | dict.fromkeys(nodes, DONE)
-        return Plan(plan.text, self.unit) if nodes and marker != "[x]" else plan
+        return plan if marker == "[x]" else Plan(plan.text, self.unit)
 
 
 def add_missing_checkboxes(plan: Plan) -> Plan:
     """Apply the rules of a new loop to "Task N" headings, which must not be ignored silently."""
     lines = plan.lines.copy()
     newline = "\r\n" if "\r\n" in plan.text else "\n"
-    mentioned = {*re.findall(rf"(?i)\btask{TASK_NUMBER}", node.text) for node in plan.states}
+    mentioned = {*re.findall(TASK_MENTION, node.text) for node in plan.states}
     for node in plan.shared_nodes:
-        match = re.prefixmatch(f"{HEADING_PREFIX}task{TASK_NUMBER}", node.text)
+        match = re.prefixmatch(TASK_HEADING, node.text)
         if not match or node.has_checkbox or node.state != OPEN:
             continue
         if plan.unit == f"h{node.level}":
@@ -721,67 +881,139 @@ def add_missing_checkboxes(plan: Plan) -> Plan:
     return plan if lines == plan.lines else Plan("".join(lines), plan.unit)
 
 
-def is_destructive_edit(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> bool:
-    """Return whether an edit removed a line or changed a state, other than by a claim."""
+def follow_rewording(before: Plan, after: Plan, key: TaskKey) -> TaskKey:
+    """Return the key in `after` of the node that had `key` in `before`, or else `key`."""
 
-    def count_lines(plan: Plan) -> Counter[str]:
-        assigned = plan.find_checkboxes(assigned_keys, OPEN, DONE)
-        lines = list(map(str.strip, plan.lines))
-        for node, state in (plan.states | dict.fromkeys(assigned, "assigned")).items():
-            lines[node.line] = f"{state}\n{node.text}"
-        return Counter(filter(None, lines))
+    def find_first_line(neighbors: Iterable[PlanNode], default: int) -> int:
+        nodes = map(after.find_node, map(before.get_key, neighbors))
+        return next((node.line for node in nodes if node), default)
 
-    return before.text != after.text and not count_lines(before) <= count_lines(after)
+    old_node = before.find_node(key)
+    if not old_node or after.find_node(key):
+        return key
+    index = before.nodes.index(old_node)
+    start = find_first_line(reversed(before.nodes[1:index]), -1)
+    end = find_first_line(before.nodes[index + 1 :], len(after.lines))
+    similarities = {
+        node: difflib.SequenceMatcher(None, key.text[:KB], node.text[:KB], False).ratio()
+        for node in after.nodes
+        if start < node.line < end
+        and node.level == old_node.level
+        and not before.list_duplicates(node.text, node.parent.scope)
+    }
+    for node in sorted(similarities, key=lambda node: -similarities[node]):
+        if similarities[node] >= MIN_REWORDING_SIMILARITY:
+            return after.get_key(node)
+    return key
 
 
-def diff_plans(before: Plan, after: Plan) -> tuple[list[str], list[str]]:
-    """Return the texts of the open checkboxes that were closed, and of those that were removed."""
+def list_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> set[str]:
+    """Return the normalized lines that an edit removed or changed, other than by a claim."""
 
-    def count_texts(plan: Plan, *states: str) -> Counter[str]:
-        return Counter(node.text for node, state in plan.states.items() if state in states)
+    def count_lines(plan: Plan) -> Counter[tuple[str, TaskState | None]]:
+        assigned = plan.find_checkboxes(assigned_keys, DONE)
+        states = {
+            node.line: OPEN if node in assigned else plan.states[node] for node in plan.states
+        }
+        return Counter(
+            (normalize_line(line), states.get(index)) for index, line in enumerate(plan.lines)
+        )
 
-    if before.text == after.text:
-        return [], []
-    pending_before = count_texts(before, OPEN, BLOCKED)
-    pending_after = count_texts(after, OPEN, BLOCKED)
-    missing = count_texts(before, OPEN) & (pending_before - pending_after)
+    return {text for text, _ in count_lines(before) - count_lines(after) if text}
+
+
+class PlanChanges(NamedTuple):
+    """The texts of the open or blocked checkboxes that an edit affected."""
+
+    closed: list[str]
+    removed: list[str]
+    reworded: list[str]
+
+
+def diff_plans(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> PlanChanges:
+    """Compare two versions. The done markers of `assigned_keys` in `after` are not changes."""
+
+    def count_texts(states: dict[PlanNode, TaskState], *selected: TaskState) -> Counter[str]:
+        return Counter(node.text for node, state in states.items() if state in selected)
+
+    if before.nodes is after.nodes:  # Only piloop has changed the file.
+        return PlanChanges([], [], [])
+    old = before.states
+    new = after.states | dict.fromkeys(after.find_checkboxes(assigned_keys, DONE), OPEN)
+    missing = count_texts(old, OPEN, BLOCKED) - count_texts(new, OPEN, BLOCKED)
+    added = count_texts(new, OPEN, BLOCKED) - count_texts(old, OPEN, BLOCKED)
     finished = DONE, MANUAL, SKIPPED
-    closed = missing & (count_texts(after, *finished) - count_texts(before, *finished))
+    closed = missing & (count_texts(new, *finished) - count_texts(old, *finished))
     removed = missing - closed
-    is_rewording = removed.total() == (pending_after - pending_before).total()
-    return list(closed), [] if is_rewording else list(removed)
+    if added.total() >= removed.total():
+        return PlanChanges(list(closed), [], list(removed))
+    return PlanChanges(list(closed), list(removed), [])
 
 
 # === Rendering ====================================================================================
 
 DECISION_TOOL = "loop_decision"
+OUTPUT_FILE = "output.log"  # The whole output of the check or hook that last rejected the work.
 MAX_CONTEXT_BYTES = 32 * KB
 MAX_AGENT_NOTES_BYTES = 3 * KB
+MAX_SUBJECT_LENGTH = 72
 UNIT_SECONDS = frozendict(d=86400, h=3600, m=60, s=1)
 ELLIPSIS = "\u2026"  # The source is ASCII, which Python compiles faster.
 NUMBER = r"(?:\d++\.?\d*+|\.\d++)"
-REPORTED_EXCLUSIONS = "secret", "large", "formerly ignored", "nested repository"
 RESTORE_HINT = "run `git cherry-pick -n {}`, resolve any conflicts, and `git add` those files"
+LINE_BREAK = r"\r\n?|\u2028"
+BLANK_LINES = r"\n\s*\n"
+PLACEHOLDER = r"{{(PLAN_FILE|TASK)}}"
+SHELL_WORD = r"[\w./-]+"
+FINAL_TRAILERS = r"\n(?:\n[\w-]+: .+)+$"
 # Escape sequences, C0 and C1 controls, bidirectional overrides and lone surrogates.
 UNPRINTABLE = (
     r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-# Inline code that stands alone, or a word that could be a link, HTML, emphasis or a mention.
-MARKDOWN_WORD = r"""(?xi) (?<!\S)
-    (?: (?P<code> \(? `[^`]+` [.,;:)]* ) (?!\S)
-      | \S*? (?: [][<>`*~\\&@\#] | :// | www\. | \b_ | _\b ) \S* )
+MARKDOWN_SYNTAX = r"""(?xi)
+      (?<!\S) (?P<code> \(? `[^`]+` [.,;:)]* ) (?!\S)
+    | (?<!\S) (?P<link> \S*? (?: @\w | \#\d | :// | www\. ) \S* )  # GitHub ignores escapes here.
+    | [][<>`*~\\&$\#] | \b_ | _\b
+"""
+BUILD_FILE = r"""(?x) (?:^|/) (?:
+      (?:GNU)?[Mm]akefile | [Jj]ustfile | Rakefile | CMakeLists\.txt | meson\.build | pom\.xml
+    | package\.json | tsconfig[^/]*\.json | [^/]+\.config\.[cm]?[jt]s | \.(?:eslint|prettier)[^/]*
+    | pyproject\.toml | setup\.(?:py|cfg) | (?:tox|pytest)\.ini | (?:conftest|noxfile)\.py
+    | Cargo\.toml | go\.mod | build\.gradle[^/]* | \.pre-commit-config\.yaml | \.gitlab-ci\.yml
+    | \.github/workflows/.+ | \.husky/.+ ) $
 """
 
+# For each observation: what it is, and what the agent can do about it.
+OBSERVATION_TEXTS = frozendict(
+    wording=("the task's text changed", "Meet all of the new text."),
+    loss=(
+        "uncommitted changes of earlier work were lost",
+        "Unless your task requires that, restore them. The command overwrites later edits of"
+        " those files, so make yours again afterwards.",
+    ),
+    stash=("a new stash entry remains", "Restore what belongs to the work, then drop the entry."),
+    ignored=(
+        "git ignores new files, so they are not committed",
+        "If the project needs them, change .gitignore so that it ignores them no longer.",
+    ),
+    processes=(
+        "background processes end with the loop",
+        "If the objective needs them, restart them with `env -u PILOOP_RUN`.",
+    ),
+)
+
 PLAN_TEMPLATE = """\
-Do one task of {{PLAN_FILE}}; other sessions do the rest. Nobody can answer questions.
+Do one task of {{PLAN_FILE}}, unattended. That file lists the other tasks, for other sessions.
 - Verify each requirement. Never narrow the task or weaken a test.
+- If a check cannot pass without a later task, do that work too.
 - piloop marks checkboxes done. You may add checkboxes, but change nothing else in the plan.
 - Stop processes by id only.
 End by calling loop_decision:
-- complete: the summary is the commit message, so cover the whole task.
+- complete: the summary is a commit message in the repository's style, for the whole task.
 - continue: work remains; say what.
-- block: only a person can help; the summary is your question. Difficulty is no reason.
-- fail: it is impossible.
+- block: you lack a decision of the user's, or a prerequisite is blocked. Difficulty is no reason.
+  The summary is your question, which the user answers later.
+- fail: you cannot do it.
 
 {{TASK}}
 """
@@ -791,14 +1023,14 @@ Your objective:
 
 {goal}
 
-Continue from the current state; do not start over. Nobody can answer questions.
+Continue from the current state, unattended; do not start over.
 Stop processes by id only. Your background processes are terminated when the loop pauses or ends,
 unless you start them with `env -u PILOOP_RUN`.
 End by calling loop_decision:
 - continue: the objective is not met yet. You will be prompted again.
 - complete: the objective is met, and you verified it.
 - fail: you observed a final, negative result.
-- block: only a person can help; the summary is your question.
+- block: only the user can help. The summary is your question, which the user answers later.
 
 This is iteration {iteration}; {remaining} more remain, and {time_left}. The time is {now}.
 {pacing}"""
@@ -807,25 +1039,19 @@ REVIEW_TEMPLATE = """\
 You are a reviewer. Another session claims to have completed the work below. Its report is
 unverified: read the changes and run what you need. Do not do the work or change any file.
 1. Is each requirement met? A stub, a hard-coded result or an omitted part does not meet it.
-   What the plan leaves to other tasks is not required.
 2. Was a test deleted, skipped or weakened?
 Ignore style. End by calling loop_decision:
 - complete: each requirement is met, and no test was weakened.
 - fail: otherwise. In the summary, tell the author what must change.
 
-The work, as its author received it:
-
-{task}
-
-The author's summary: {summary}
-The author's evidence: {evidence}"""
+The work, as its author received it:"""
 
 
 def sanitize_text(text: str) -> str:
     """Remove what a terminal would interpret, and what UTF-8 or an environment cannot contain."""
     if text.isprintable():
         return text
-    return re.sub(UNPRINTABLE, "", re.sub(r"\r\n?|\u2028", "\n", text))
+    return re.sub(UNPRINTABLE, "", re.sub(LINE_BREAK, "\n", text))
 
 
 def shorten_text(text: str, width: int = 200) -> str:
@@ -834,29 +1060,32 @@ def shorten_text(text: str, width: int = 200) -> str:
     return line if len(line) <= width else line[: width - 1] + ELLIPSIS
 
 
-def join_parts(separator: str, *parts: Any) -> str:
-    """Join the strings among `parts`; a false value stands for an omitted part."""
-    return separator.join(filter(None, parts))
+def join_nonempty(separator: str, *texts: str) -> str:
+    return separator.join(text for text in texts if text)
 
 
-def join_paragraphs(*paragraphs: Any) -> str:
-    return join_parts("\n\n", *paragraphs)
+def join_paragraphs(*paragraphs: str) -> str:
+    return join_nonempty("\n\n", *paragraphs)
 
 
-def format_list(title: str, items: Iterable[Any]) -> str:
-    text = join_parts("\n- ", *items)
-    return text and f"{title}\n- {text}"
+def add_label(label: str, text: str) -> str:
+    """Return `text` after `label`. Like `format_list`, it returns "" if there is no content."""
+    return label + text if text else ""
+
+
+def format_list(title: str, items: Iterable[str]) -> str:
+    return add_label(f"{title}\n- ", join_nonempty("\n- ", *items))
 
 
 def format_items(items: Iterable[object], separator: str = ", ", limit: int = 20) -> str:
     texts = list(map(str, items))
     if len(texts) > limit:
         texts[limit:] = [f"and {len(texts) - limit} more"]
-    return separator.join(shorten_text(text, 500) for text in texts)
+    return separator.join(shorten_text(text, KB) for text in texts)
 
 
 def format_count(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def format_duration(seconds: float) -> str:
@@ -874,14 +1103,19 @@ def format_time(timestamp: float, pattern: str) -> str:
     return time.strftime(pattern, time.localtime(timestamp))
 
 
-def format_usage(seconds: float, tokens: int, cost: float, iterations: int = 0) -> str:
-    token_count = f"{tokens // 1000}k" if tokens >= 10_000 else tokens
-    usage = f"{format_duration(seconds)}, {token_count} tokens, ${cost:.2f}"
-    return join_parts(", ", iterations and format_count(iterations, "iteration"), usage)
+def sum_usage(records: Records) -> Usage:
+    return Usage(
+        sum(record.iterations for record in records),
+        round(sum(record.seconds for record in records), 1),
+        sum(record.tokens for record in records),
+        round(sum(record.cost for record in records), 9),
+    )
 
 
-def format_totals(state: LoopState) -> str:
-    return format_usage(state.elapsed_seconds, state.tokens, state.cost, state.iterations)
+def format_usage(usage: Usage) -> str:
+    iterations = format_count(usage.iterations, "iteration")
+    tokens = f"{usage.tokens // 1000}k" if usage.tokens >= 10_000 else usage.tokens
+    return f"{iterations}, {format_duration(usage.seconds)}, {tokens} tokens, ${usage.cost:.2f}"
 
 
 def format_flag(name: str) -> str:
@@ -894,21 +1128,42 @@ def format_limit(name: str, value: float) -> str:
 
 
 def format_limits(options: Options) -> str:
-    return join_parts(
-        ", ",
-        format_count(options.max_iterations, "iteration"),
-        options.max_duration and format_duration(options.max_duration),
-        options.max_tokens and f"{options.max_tokens} tokens",
-        f"${options.max_cost:.2f}" if options.max_cost else "no cost limit",
-    )
+    parts = [format_count(options.max_iterations, "iteration")]
+    if options.max_duration:
+        parts.append(format_duration(options.max_duration))
+    if options.max_tokens:
+        parts.append(f"{options.max_tokens} tokens")
+    parts.append(f"${options.max_cost:.2f}" if options.max_cost else "no cost limit")
+    return ", ".join(parts)
 
 
 def format_suspect_lines(plan: Plan) -> str:
-    numbers = format_items(sorted({line + 1 for line in plan.suspect_lines}))
-    return numbers and (
+    return add_label(
         "These lines are not read as checkboxes (a code fence, comment, heading or table, an"
-        f' unknown marker, or no "- " before the marker): {numbers}.'
+        ' unknown marker, or no "- " before the marker): ',
+        format_items(sorted({line + 1 for line in plan.suspect_lines})),
     )
+
+
+def describe_reason(source: IterationRecord | IterationError) -> str:
+    return join_nonempty(": ", source.reason, source.detail)
+
+
+def describe_failure(source: IterationRecord | IterationError) -> str:
+    """Return the reason with the output, which only the agent and `report --json` may get."""
+    return join_nonempty(":\n", describe_reason(source), source.output)
+
+
+def describe_observation(kind: Observation, facts: str) -> str:
+    return join_nonempty(": ", OBSERVATION_TEXTS[kind][0], facts)
+
+
+def render_observations(observations: dict[Observation, str]) -> str:
+    items = [
+        f"{describe_observation(kind, facts)}\n{OBSERVATION_TEXTS[kind][1]}"
+        for kind, facts in observations.items()
+    ]
+    return format_list("piloop observed:", items)
 
 
 def render_shared_context(plan: Plan, task: PlanNode) -> str:
@@ -929,8 +1184,8 @@ def render_shared_context(plan: Plan, task: PlanNode) -> str:
     )
     text = sanitize_text("".join(plan.lines[index] for index in sorted(included)))
     return join_paragraphs(
-        re.sub(r"\n\s*\n", "\n\n", text).strip("\ufeff\n"),
-        omitted and f"Omitted here; read if needed: {omitted}",
+        re.sub(BLANK_LINES, "\n\n", text).strip("\ufeff\n"),
+        add_label("Omitted here; read if needed: ", omitted),
     )
 
 
@@ -942,14 +1197,21 @@ def render_task(plan: Plan, task: PlanNode) -> str:
     return sanitize_text("".join(lines)).replace("\ufeff", "").rstrip()
 
 
-def describe_attempt(record: IterationRecord) -> str:
-    return join_parts(
-        "\n  ",
-        record.summary and f"Decision {record.decision}: {shorten_text(record.summary, 2000)}",
-        record.reason and f"Not accepted: {describe_failure(record)}",
-        record.branch
-        and f"Its changes were rolled back. To restore them, {RESTORE_HINT.format(record.branch)}.",
-    )
+def list_attempts(records: Records, plan: Plan, task: PlanNode) -> Records:
+    return [
+        item for item in records if item.key.text == task.text and plan.find_node(item.key) is task
+    ]
+
+
+def list_open_attempts(attempts: Records) -> Records:
+    """Return the attempts since their task last ended."""
+    return list(takewhile(lambda item: item.phase != Phase.CLOSED, reversed(attempts)))[::-1]
+
+
+def get_new_observations(attempts: Records) -> dict[Observation, str]:
+    """Return the observations of the last attempt that the agent has not been told before."""
+    told = {*record.observations for record in attempts[:-1]} - {Observation.WORDING}
+    return {kind: facts for kind, facts in attempts[-1].observations.items() if kind not in told}
 
 
 def list_agent_notes(records: Records) -> list[str]:
@@ -958,7 +1220,7 @@ def list_agent_notes(records: Records) -> list[str]:
     budget = MAX_AGENT_NOTES_BYTES
     is_accepted = False
     for record in reversed(records):
-        if record.is_closed:
+        if record.phase == Phase.CLOSED:
             is_accepted = record.outcome == Outcome.COMPLETED
         if record.note and is_accepted and budget > 0 and record.note not in notes:
             notes.insert(0, shorten_text(record.note, budget))
@@ -966,47 +1228,104 @@ def list_agent_notes(records: Records) -> list[str]:
     return notes
 
 
-def list_attempts(records: Records, plan: Plan, task: PlanNode) -> Records:
-    return [
-        item for item in records if item.key[:1] == [task.text] and plan.find_node(item.key) is task
-    ]
+def render_user_notes(records: Records, pending_notes: list[str]) -> str:
+    delivered = [*record.user_notes for record in records]
+    return format_list("Notes from the user:", delivered + pending_notes)
 
 
-def render_metadata(state: LoopState) -> str:
+def render_blocked_tasks(plan: Plan) -> str:
+    texts = [task.text for task in plan.list_tasks(BLOCKED)]
+    return add_label("These tasks are blocked: ", format_items(texts, "; "))
+
+
+def render_rejection(record: IterationRecord) -> str:
+    if record.outcome == Outcome.UNCONFIRMED:  # `render_observations` has the reason.
+        return ""
+    text = add_label("The last attempt was not accepted: ", describe_failure(record))
+    if record.output and record.outcome != Outcome.ERROR and not record.marker:
+        text += f"\nThe whole output is in .piloop/{OUTPUT_FILE}."
+    return text
+
+
+def render_attempts(attempts: Records) -> str:
+    """Return the earlier questions and the last attempts, and the last rejection in full."""
+    items = []
+    for record in [record for record in attempts[:-3] if record.marker][-2:] + attempts[-3:]:
+        lines = [add_label(f"Decision {record.decision}: ", shorten_text(record.summary, 2000))]
+        if describe_reason(record) != describe_reason(attempts[-1]):
+            lines.append(add_label("Not accepted: ", describe_reason(record)))
+        if record.branch:
+            hint = RESTORE_HINT.format(record.branch)
+            lines.append(f"Its changes were rolled back. To restore them, {hint}.")
+        items.append(join_nonempty("\n  ", *lines))
+    return format_list("Previous attempts:", dict.fromkeys(items))
+
+
+def render_metadata(state: LoopState, attempts: Records) -> str:
     """Return the facts that an iteration of a plan and of a goal both need."""
     options = state.options
-    failure = options.check == state.check.command and state.check.failure
-    return join_parts(
-        "\n",
-        f"Time limit: {format_duration(options.iteration_timeout)}.",
-        "piloop commits your work." if options.commit else "Earlier work is uncommitted; keep it.",
-        options.check and f"This check must pass: {options.check}",
-        failure and f"The check failed before this work began:\n{failure}",
-    )
+    lines = [f"Time limit: {format_duration(options.iteration_timeout)}."]
+    if options.commit:
+        lines.append("piloop commits your work, with your summary as the commit message.")
+    elif state.work_tree.base.has_uncommitted_work:
+        lines.append("Earlier work is uncommitted; keep it.")
+    lines.append(add_label("This check must pass: ", options.check))
+    if options.check == state.check.command and not any(item.output for item in attempts[-1:]):
+        lines.append(add_label("It failed before this work began:\n", state.check.failure))
+    return join_nonempty("\n", *lines)
 
 
 def render_plan_prompt(
     state: LoopState, records: Records, template: str, plan: Plan, task: PlanNode
 ) -> str:
-    values = {"{{PLAN_FILE}}": state.options.plan, "{{TASK}}": render_task(plan, task)}
+    values = {"PLAN_FILE": state.options.plan, "TASK": render_task(plan, task)}
     if "{{TASK}}" not in template:
         template += "\n{{TASK}}"
     attempts = list_attempts(records, plan, task)
-    attempts = [record for record in attempts[:-3] if record.marker][-2:] + attempts[-3:]
-    blocked = format_items((node.text for node in plan.list_checkboxes(BLOCKED)), "; ")
+    paragraphs = [
+        re.sub(PLACEHOLDER, lambda match: values[match[1]], template).rstrip(),
+        render_metadata(state, attempts),
+        render_attempts(attempts),
+    ]
+    if attempts:
+        last = attempts[-1]
+        if last.outcome != Outcome.COMPLETED:
+            paragraphs += [render_rejection(last), render_observations(last.observations)]
+        elif plan.find_checkboxes(last.checkbox_keys, OPEN):
+            paragraphs.append("The user reopened this task after it was done: improve the result.")
+    paragraphs += [render_plan_warning(state.record), render_blocked_tasks(plan)]
+    leftovers = [
+        *record.files
+        for record in records
+        if record.marker and plan.find_checkboxes(record.checkbox_keys, BLOCKED)
+    ]
+    if leftovers and not state.options.commit:
+        paragraphs.append(f"They left unfinished changes in: {format_items(leftovers)}")
     return join_paragraphs(
-        re.sub(r"{{(PLAN_FILE|TASK)}}", lambda match: values[match[0]], template).rstrip(),
-        render_metadata(state),
-        format_list("Previous attempts:", map(describe_attempt, attempts)),
-        state.record.plan_restored
-        and "The previous session removed or changed parts of the plan, and piloop restored them.",
-        blocked and f"These tasks are blocked; block yours if it depends on one: {blocked}",
+        *paragraphs,
         format_list("Notes from completed tasks:", list_agent_notes(records)),
-        format_list("Earlier notes from the user:", [*record.user_notes for record in records]),
+        render_user_notes(records, state.pending_notes),
     )
 
 
-def render_goal_prompt(state: LoopState, now: float) -> str:
+def render_plan_warning(record: IterationRecord) -> str:
+    if record.plan_restored:
+        return "The last attempt removed or changed parts of the plan, and piloop restored them."
+    return ""
+
+
+def render_repair_prompt(attempts: Records, new_task_text: str) -> str:
+    """Return the message that continues the session of the last attempt."""
+    return join_paragraphs(
+        render_rejection(attempts[-1]),
+        render_observations(get_new_observations(attempts)),
+        add_label("The task now reads:\n", new_task_text),
+        render_plan_warning(attempts[-1]),
+        "Continue, then call loop_decision again. The summary must still cover the whole task.",
+    )
+
+
+def render_goal_prompt(state: LoopState, records: Records, now: float) -> str:
     options = state.options
     time_left = format_duration(max(0, state.started_at + options.max_duration - now))
     pacing = "Pacing: with continue, set delay_seconds to the time until your next iteration."
@@ -1014,103 +1333,136 @@ def render_goal_prompt(state: LoopState, now: float) -> str:
         pacing = f"Pacing: piloop waits {format_duration(options.every)} between iterations."
     instructions = GOAL_TEMPLATE.format(
         goal=options.goal,
-        iteration=state.iterations + 1,
-        remaining=options.max_iterations - state.iterations - 1,
+        iteration=state.totals.iterations + 1,
+        remaining=options.max_iterations - state.totals.iterations - 1,
         time_left=f"{time_left} until the deadline" if options.max_duration else "no deadline",
         now=format_time(now, "%Y-%m-%d %H:%M:%S %z"),
         pacing=pacing,
     )
-    failure = describe_failure(state.record)
     return join_paragraphs(
         instructions,
-        render_metadata(state),
-        failure and f"The previous iteration was not accepted: {failure}",
+        render_metadata(state, records),
+        render_rejection(state.record),
+        render_observations(get_new_observations(records or [state.record])),
     )
 
 
-def render_commit_message(title: str, body: str) -> str:
-    """Return a message whose subject fits in 72 columns; the body repeats a truncated title."""
-    subject = shorten_text(title, 72) or "(empty task)"
-    body = sanitize_text(join_paragraphs(subject.endswith(ELLIPSIS) and title, body))
-    return join_paragraphs(subject, "\n".join(map(textwrap.fill, body.split("\n")))) + "\n"
+def render_review_prompt(work: str, attempts: Records, check: str, diff_command: str) -> str:
+    rejections = [describe_reason(item) for item in attempts if item.outcome == Outcome.REJECTED]
+    return join_paragraphs(
+        REVIEW_TEMPLATE,
+        work,
+        f"The author's summary: {attempts[-1].summary}",
+        f"The author's evidence: {attempts[-1].evidence}",
+        add_label("This check has passed, so do not run it again: ", check),
+        format_list("Previous rejections of this work:", rejections[-5:]),
+        add_label("This command shows all changes: ", diff_command),
+    )
+
+
+def render_commit_message(summary: str, task: str = "") -> str:
+    """Return `summary` with a `Task:` trailer. The body repeats a first line that is too long."""
+    first_line, _, body = sanitize_text(summary).strip().partition("\n")
+    lines = textwrap.wrap(first_line, MAX_SUBJECT_LENGTH, break_on_hyphens=False) or ["(empty)"]
+    overflow = "\n".join(lines) if len(lines) > 1 else ""
+    message = join_paragraphs(lines[0], overflow, body.strip("\n"))
+    # The trailer is folded, because a `commit-msg` hook may limit the length of every line.
+    trailer = add_label("Task: ", shorten_text(task, 300))
+    trailer = textwrap.fill(trailer, subsequent_indent=" ", break_on_hyphens=False)
+    separator = "\n" if re.search(FINAL_TRAILERS, message) else "\n\n"
+    return join_nonempty(separator, message, trailer) + "\n"
 
 
 def build_envelope(state: LoopState) -> Json:
     exit = state.exit
     goal = state.options.goal
-    has_task = state.is_running and not state.record.is_closed
+    has_task = state.is_running and state.record.phase != Phase.CLOSED
     return {
         "version": 1,
         "status": exit.status,
         "summary": exit.summary or state.latest_summary or None,
         "evidence": {"origin": exit.origin, "text": exit.evidence} if exit.evidence else None,
         "objective": goal or state.options.plan,
-        "session": state.session or None,
+        "session": state.record.session or None,
         "counters": {
-            "iterations": state.iterations,
+            "iterations": state.totals.iterations,
             "max_iterations": state.options.max_iterations,
-            "tokens": state.tokens,
-            "cost": round(state.cost, 6),
-            "elapsed_seconds": round(state.elapsed_seconds, 1),
+            "tokens": state.totals.tokens,
+            "cost": round(state.totals.cost, 6),
+            "elapsed_seconds": round(state.totals.seconds, 1),
             "tasks_done": None if goal else state.tasks_done,
             "tasks_total": None if goal else state.tasks_total,
         },
         "started_at": state.started_at,
         "task": shorten_text(state.record.task) if has_task else None,
-        "next_iteration_at": state.next_iteration_at if exit.status == "waiting" else None,
+        "next_iteration_at": state.next_iteration_at if exit.status == Status.WAITING else None,
     }
+
+
+def get_block_reason(checkbox: PlanNode) -> str:
+    return re.sub(MARKER_KEYWORD, "", checkbox.label).strip()
+
+
+def describe_blocked_task(plan: Plan, task: PlanNode) -> str:
+    checkbox = plan.list_checkboxes(BLOCKED, task)[0]
+    name = f"line {checkbox.line + 1}, {shorten_text(task.text, 80)}"
+    return join_nonempty(": ", name, shorten_text(get_block_reason(checkbox), 300))
 
 
 def render_status(state: LoopState) -> list[tuple[str, str]]:
     """Return the kind and text of each line that states the loop's status."""
     exit = state.exit
-    headline = shorten_text(exit.summary or state.record.task, 1000)
+    headline = shorten_text(exit.summary or state.record.task or "starting", 1000)
     if state.is_running and state.tasks_total:
         headline = f"{state.tasks_done}/{state.tasks_total} done, {headline}"
     lines = [("warn", f"note not delivered: {note}") for note in state.pending_notes]
-    kinds = state.git.excluded
-    if excluded := [
-        f"{path} ({kinds[path]})" for path in kinds if kinds[path] in REPORTED_EXCLUSIONS
-    ]:
-        lines.append(("warn", f"not committed: {format_items(excluded)}"))
-    lines.append((exit.status.upper(), f"{headline} | {format_totals(state)}"))
-    return lines + [("detail", line) for line in exit.evidence.splitlines()[:50] if line]
+    lines += [("warn", line) for warning in exit.warnings for line in warning.splitlines()]
+    lines += [("blocked", line) for line in state.blocked_tasks if line not in exit.evidence]
+    lines.append((exit.status.upper(), f"{headline} | {format_usage(state.totals)}"))
+    details = [line for line in exit.evidence.splitlines() if line]
+    return lines + [("detail", f"({exit.origin}) {line}") for line in details[:100]]
 
 
-def render_next_command(state: LoopState, program: str) -> str:
-    """Return the shell command that gets past the current status, or "" if the loop has ended."""
+def render_steer_command(program: str, answer_prefix: str) -> str:
+    return f"{program} steer {shlex.quote(answer_prefix + 'YOUR ANSWER')}"
+
+
+def list_next_commands(state: LoopState, program: str) -> list[str]:
+    """Return the shell commands that, in order, get past the current status."""
     exit = state.exit
     if state.has_ended:
-        return ""
+        return []
     if state.is_running:
-        return f"{program} status --follow"
-    # The deadline keeps running during the pause, so it is extended by a day.
-    limits = [
-        format_limit(name, used + (UNIT_SECONDS["d"] if name == "max_duration" else used))
-        for _, name, used in state.list_reached_limits()
-    ]
-    return join_parts(
-        " && ",
-        exit.repair_command,
-        exit.has_question and f'{program} steer "YOUR ANSWER"',
-        join_parts(
-            " ", program, "resume", exit.resume_options, *limits, state.is_detached and "--detach"
-        ),
-    )
+        return [f"{program} status --follow"]
+    words = [program, "resume", exit.resume_options]
+    for status, name, used in state.list_reached_limits():
+        # The deadline keeps running during the pause, so it is extended by a day.
+        increase = UNIT_SECONDS["d"] if status == Status.DURATION_LIMIT else used
+        words.append(format_limit(name, used + increase))
+    if state.is_detached:
+        words.append("--detach")
+    answers = [render_steer_command(program, prefix) for prefix in exit.answer_prefixes]
+    resume = join_nonempty(" ", *words)
+    return [*answers[:-1], join_nonempty(" && ", exit.repair_command, *answers[-1:], resume)]
 
 
 def escape_markdown(text: str, width: int = 600) -> str:
-    """Return `text` for use within a line. A word that could be markup becomes inline code."""
+    """Return `text` for use within a line. A link or a mention becomes inline code."""
 
-    def escape_word(match: re.Match[str]) -> str:
-        return match["code"] or "`" + match[0].replace("`", "'") + "`"
+    def escape_match(match: re.Match[str]) -> str:
+        if match["link"]:
+            return "`" + match[0].replace("`", "'") + "`"
+        return match["code"] or "\\" + match[0]
 
-    return re.sub(MARKDOWN_WORD, escape_word, shorten_text(text, width))
+    return re.sub(MARKDOWN_SYNTAX, escape_match, shorten_text(text, width))
 
 
 def render_code_block(title: str, text: str) -> str:
-    text = sanitize_text(text).strip()
-    return text and f"{title}\n\n" + textwrap.indent(text, "    ")
+    return add_label(f"{title}\n\n", textwrap.indent(sanitize_text(text).strip(), "    "))
+
+
+def get_last_nonempty(texts: Iterable[str]) -> str:
+    return next((text for text in reversed(list(texts)) if text), "")
 
 
 class TaskResult:
@@ -1121,104 +1473,104 @@ class TaskResult:
         self.state = state
         self.records = records
         self.blocked_checkbox = blocked[0] if blocked else None
-        self.summary = self.get_last("summary")
-        self.evidence = self.get_last("evidence")
-        self.is_question = bool(records) and records[-1].outcome == Outcome.BLOCKED
+        self.last = records[-1] if records else IterationRecord()
+        self.summary = get_last_nonempty(record.summary for record in records)
+        self.evidence = get_last_nonempty(record.evidence for record in records)
+        self.commit = get_last_nonempty(record.commit for record in records)
+        self.branch = get_last_nonempty(record.branch for record in records)
+        self.is_question = self.last.outcome == Outcome.BLOCKED
         if blocked and not self.is_question:
-            self.summary = re.sub(
-                r"(?i)^\W*(blocked)?[\s:\u2013\u2014-]*", "", blocked[0].label
-            ).strip()
-            self.evidence = "".join(
-                [describe_failure(item) for item in records if item.reason][-1:]
-            )
-        marker = self.get_last("marker")
+            self.summary = get_block_reason(blocked[0])
+            self.evidence = get_last_nonempty(map(describe_failure, records))
         # Only a marker that this loop wrote, and that the user has not changed, is reopened.
+        marker = self.last.marker
         self.is_retryable = blocked and marker and f"[{blocked[0].label}]".startswith(marker)
-        rejected = Outcome.REJECTED, Outcome.PROCESSES_RUNNING
-        self.rejections = [record for record in records if record.outcome in rejected]
-        self.commit = self.get_last("commit")
-        self.branch = self.get_last("branch")
-        files = [*record.files for record in records if record.commit] or self.get_last("files")
-        self.files = list(dict.fromkeys(files))
+        # An answer names its task, because every task receives every note.
+        self.answer_prefix = f"{shorten_text(text, 100)}: "
+        if not self.last.key.is_unique:
+            self.answer_prefix = f"{self.last.key.scope.split(' > ')[-1]}, {self.answer_prefix}"
+        accepted = [item for item in records if item.commit or item.outcome == Outcome.COMPLETED]
+        self.files = list(dict.fromkeys(*record.files for record in [*accepted, self.last]))
 
-    def get_last(self, name: str) -> Any:
-        return next(filter(None, map(attrgetter(name), reversed(self.records))), "")
-
-    def sum_usage(self) -> Json:
-        precisions = {"iterations": None, "seconds": 1, "tokens": None, "cost": 9}
-        return {
-            name: round(sum(map(attrgetter(name), self.records)), digits)
-            for name, digits in precisions.items()
-        }
-
-    def build_json(self, options: Options) -> Json:
+    def build_json(self, has_repository: bool) -> Json:
+        refused = Outcome.REJECTED, Outcome.UNCONFIRMED
         return {
             "task": self.text,
             "state": self.state,
-            **self.sum_usage(),
+            **vars(sum_usage(self.records)),
             "summary": self.summary or None,
             "evidence": self.evidence or None,
-            "refusals": list(map(describe_failure, self.rejections)),
+            "refusals": [
+                describe_failure(item) for item in self.records if item.outcome in refused
+            ],
             "commit": self.commit or None,
-            "files": self.files if options.commit else None,
+            "files": self.files if has_repository else None,
             "branch": self.branch or None,
             "sessions": list(dict.fromkeys(*record.sessions for record in self.records)),
         }
 
-    def render_block(self) -> str:
-        # The evidence of an auto-block is the output of a check, which may contain secrets.
-        evidence = self.evidence if self.is_question else self.get_last("reason")
-        return join_paragraphs(
-            f"### {escape_markdown(self.text, 200)}",
-            render_code_block("Question:" if self.is_question else "Reason:", self.summary),
-            evidence not in self.summary and render_code_block("Evidence:", evidence),
-            self.branch and f"To restore its changes, {RESTORE_HINT.format(self.branch)}.",
-            self.blocked_checkbox
-            and f"To reopen only this task, edit line {self.blocked_checkbox.line + 1} of the plan:"
-            " change the marker to `[ ]`, and write any answer on an indented line below.",
-        )
+    def render_blocked_task(self, program: str) -> str:
+        paragraphs = [f"### {escape_markdown(self.text, 200)}"]
+        if self.is_question:
+            paragraphs.append(render_code_block("Question:", self.summary))
+            paragraphs.append(render_code_block("Evidence:", self.evidence))
+        else:  # The evidence is the output of a check, which may contain secrets.
+            reason = join_nonempty("\n", self.summary, self.last.detail)
+            paragraphs.append(render_code_block("Reason:", reason))
+        if self.branch:
+            paragraphs.append(f"To restore its changes, {RESTORE_HINT.format(self.branch)}.")
+        if self.is_retryable:
+            command = render_steer_command(program, self.answer_prefix)
+            paragraphs.append(render_code_block("Before `resume --retry-blocked`:", command))
+        elif self.blocked_checkbox:
+            paragraphs.append(
+                f"To run it, edit line {self.blocked_checkbox.line + 1} of the plan: change the"
+                " marker to `[ ]`, and write any answer on an indented line below."
+            )
+        return join_paragraphs(*paragraphs)
 
     def list_warnings(self, options: Options) -> list[str]:
-        check_words = map(os.path.normpath, re.findall(r"[\w./-]+", options.check))
-        check_files = self.commit and format_items(
-            word for word in check_words if word in self.files
-        )
-        warnings = [
-            self.state == DONE
-            and self.rejections
-            and f"passed only after {self.rejections[-1].reason}",
-            (options.check or options.review)
-            and self.records[-1].had_no_verifier
-            and "was done while neither a check nor a review was enabled",
-            self.commit and not self.files and "changed no file",
-            check_files and f"changed {check_files}, which --check names",
-            self.state != BLOCKED and self.branch and f"has rolled-back changes on {self.branch}",
-            *dict.fromkeys(*record.warnings for record in self.records),
-        ]
-        text = escape_markdown(self.text, 100)
-        return [
-            f"**{self.state}** {text}: {escape_markdown(warning)}"
-            for warning in warnings
-            if warning
-        ]
+        warnings = []
+        if self.last.outcome == Outcome.COMPLETED:
+            rejections = [item for item in self.records if item.outcome == Outcome.REJECTED]
+            check_words = map(os.path.normpath, re.findall(SHELL_WORD, options.check))
+            check_files = [word for word in check_words if word in self.files]
+            build_files = [path for path in self.files if re.search(BUILD_FILE, path)]
+            warnings += [
+                add_label(
+                    "passed only after ", get_last_nonempty(map(describe_reason, rejections))
+                ),
+                add_label("changed a file that --check names: ", format_items(check_files)),
+                add_label("changed a build file: ", format_items(build_files)),
+            ]
+        if (options.check or options.review) and self.last.had_no_verifier:
+            warnings.append("was done while neither a check nor a review was enabled")
+        # A restore command needs a code block, so only the first line is shown here.
+        for kind, facts in self.last.observations.items():
+            warnings.append(describe_observation(kind, facts.partition("\n")[0]))
+        warnings += dict.fromkeys(*record.warnings for record in self.records)
+        label = f"**{self.state}** {escape_markdown(self.text, 100)}: "
+        return [add_label(label, escape_markdown(warning)) for warning in warnings]
 
     def render_item(self) -> str:
         item = f"**{self.state}** {escape_markdown(self.text, 200)}"
         if self.records:
-            item += f" ({join_parts(', ', self.commit[:7], format_usage(**self.sum_usage()))})"
-        if self.summary and self.state != BLOCKED:
-            item += f"\n  - Summary: {escape_markdown(self.summary)}"
+            usage = format_usage(sum_usage(self.records))
+            item += f" ({join_nonempty(', ', self.commit[:7], usage)})"
+            item += add_label(": ", escape_markdown(format_items(self.files)))
+        if self.state != BLOCKED:
+            item += add_label("\n  - Summary: ", escape_markdown(self.summary))
         return item
 
 
 def list_task_results(state: LoopState, records: Records, plan: Plan) -> list[TaskResult]:
     """Return a result for each task of `plan`, then for each task that was removed from it."""
     if state.options.goal:
-        states = {"completed": DONE, "blocked": BLOCKED, "failed": "failed"}
+        states = {Status.COMPLETED: DONE, Status.BLOCKED: BLOCKED, Status.FAILED: "failed"}
         return [TaskResult(state.options.goal, states.get(state.exit.status, OPEN), records, [])]
-    attempts: dict[object, Records] = {}
+    attempts: dict[PlanNode | str, Records] = {}
     for record in records:
-        attempts.setdefault(plan.find_node(record.key) or record.task, []).append(record)
+        attempts.setdefault(plan.find_task(record.key) or record.task, []).append(record)
     results = [
         TaskResult(
             task.text,
@@ -1228,53 +1580,60 @@ def list_task_results(state: LoopState, records: Records, plan: Plan) -> list[Ta
         )
         for task in plan.tasks
     ]
-    for group in attempts.values():
-        results.append(
-            TaskResult(group[0].task, "removed" if group[0].key else "unknown", group, [])
-        )
+    for group in attempts.values():  # Only the totals of format 1 have no key.
+        task_state = "removed" if group[0].key.text else "unknown"
+        results.append(TaskResult(group[0].task, task_state, group, []))
     return results
 
 
-def render_report(state: LoopState, records: Records, plan: Plan, next_command: str) -> str:
+def render_overview(state: LoopState, records: Records) -> str:
     options = state.options
-    results = list_task_results(state, records, plan)
-    commits = [record.commit[:12] for record in records if record.commit]
-    verifiers = join_parts(
-        " and ",
-        options.check and f"the check ({escape_markdown(options.check)})",
-        options.review and "a review",
-    )
-    overview = [
+    items = [
         f"Objective: {escape_markdown(options.goal or options.plan)}",
         f"Outcome: {escape_markdown(state.exit.summary or state.exit.status)}",
-        f"Totals: {format_totals(state)}",
-        commits and f"Commits: `{state.git.start_commit[:12]}..{commits[-1]}`",
-        f"Verified by: {verifiers or 'neither a check nor a review; only the agent'}",
+        f"Totals: {format_usage(state.totals)}",
     ]
-    blocks = [result.render_block() for result in results if result.state == BLOCKED]
-    summaries = [
-        f"Iteration {number}, "
-        + join_parts(
-            " ", "failed" if record.decision == "fail" else record.outcome, record.commit[:7]
-        )
-        + f": {escape_markdown(record.summary or record.reason)}"
-        for number, record in enumerate(records if options.goal else [], 1)
+    if commit := get_last_nonempty(record.commit for record in records):
+        items.append(f"Commits: `{state.commits.start_commit[:12]}..{commit[:12]}`")
+    verifiers = []
+    if options.check:
+        verifiers.append(f"the check ({escape_markdown(options.check)})")
+    if options.review:
+        verifiers.append("a review")
+    verified_by = " and ".join(verifiers) or "neither a check nor a review; only the agent"
+    items.append(f"Verified by: {verified_by}")
+    return format_list(f"# piloop report: {state.exit.status}\n", items)
+
+
+def render_goal_iteration(number: int, record: IterationRecord) -> str:
+    outcome = "failed" if record.decision == DecisionKind.FAIL else record.outcome
+    title = join_nonempty(" ", f"Iteration {number}, {outcome}", record.commit[:7])
+    return f"{title}: {escape_markdown(record.summary or record.reason)}"
+
+
+def render_report(state: LoopState, records: Records, plan: Plan, program: str) -> str:
+    results = list_task_results(state, records, plan)
+    numbered = [item for item in enumerate(records, 1) if not item[1].is_active]
+    blocked = [result.render_blocked_task(program) for result in results if result.state == BLOCKED]
+    warnings = [*result.list_warnings(state.options) for result in results if result.records]
+    notes = [
+        add_label(f"Iteration {number}: ", escape_markdown(record.note, MAX_TEXT_BYTES))
+        for number, record in numbered
     ]
-    notes = [f"From the user: {note}" for record in records for note in record.user_notes]
-    notes += [f"From the user, not delivered: {note}" for note in state.pending_notes]
-    notes += [f"From the agent: {record.note}" for record in records if record.note]
-    warnings = [*result.list_warnings(options) for result in results if result.records]
-    report = join_paragraphs(
-        format_list(f"# piloop report: {state.exit.status}\n", overview),
-        state.exit.cause and render_code_block("Details:", state.exit.evidence),
-        render_code_block("To continue:", next_command),
-        blocks and join_paragraphs("## Blocked", *blocks),
+    paragraphs = [render_overview(state, records)]
+    if state.exit.cause:
+        paragraphs.append(render_code_block("Details:", state.exit.evidence))
+    paragraphs += [
+        render_code_block("Warnings:", "\n".join(state.exit.warnings)),
+        render_code_block("To continue:", "\n".join(list_next_commands(state, program))),
+        add_label("## Blocked\n\n", join_paragraphs(*blocked)),
         format_list("## Inspect first\n", warnings),
-        format_list("## Recent iterations\n", summaries[-20:])
-        or format_list("## Tasks\n", map(TaskResult.render_item, results)),
-        format_list("## Notes\n", [escape_markdown(note, MAX_TEXT_BYTES) for note in notes]),
-    )
-    return report + "\n"
+        format_list("## Tasks\n", map(TaskResult.render_item, results)),
+    ]
+    if state.options.goal:
+        iterations = starmap(render_goal_iteration, numbered[-20:])
+        paragraphs.append(format_list("## Recent iterations\n", iterations))
+    return join_paragraphs(*paragraphs, format_list("## The agent's notes\n", notes)) + "\n"
 
 
 # === Policy =======================================================================================
@@ -1282,48 +1641,71 @@ def render_report(state: LoopState, records: Records, plan: Plan, next_command: 
 MAX_BACKOFF_SECONDS = 900
 MAX_CONSECUTIVE_ERRORS = 3
 MAX_REPEATED_CALLS = 12
-PLAN_STALLS = (
+MAX_QUESTIONS = 5
+ATTEMPTS_PER_STALL = 4
+SAME_SESSION_RETRIES = Retry.CONFIRMATION, Retry.REPAIR
+STALLS = (
     Outcome.REJECTED,
     Outcome.IDLE,
     Outcome.NO_DECISION,
     Outcome.TIMEOUT,
     Outcome.REPETITION,
     Outcome.BAD_REQUEST,
+    Outcome.CRASHED,
 )
+COUNTED_OUTCOMES = *STALLS, Outcome.CONTINUED, Outcome.UNCONFIRMED
 PAUSE_SUMMARIES = frozendict(
-    files="The agent's git command discarded uncommitted changes of earlier work to these files."
-    " Restore them (see `git stash list`), or reopen their tasks.",
-    commits="A task was blocked, but its commits were not reverted, because the agent did not"
-    " create all of them. Revert those that are unwanted.",
+    files="The agent's git command discarded uncommitted changes of earlier work. Restore them with"
+    " the command in the details, which overwrites later edits, or resume to accept the loss.",
+    commits="A blocked task was not rolled back completely. Revert what is unwanted, then resume.",
     plan="Open tasks were closed or removed during an iteration, without verification. Reopen"
     " them, or resume to accept the changes.",
 )
 
+
+class ErrorCategory(StrEnum):
+    TRANSIENT = "transient"
+    ACCOUNT = "account"
+    REQUEST = "request"
+    UNKNOWN = "unknown"
+
+
+class ProviderError(NamedTuple):
+    category: ErrorCategory
+    delay: float  # The seconds that the message states, or 0.
+    message: str
+
+
+REFUSAL = r"(?i)content.filter|refusal|refused to|prohibited.content|safety|recitation|blocklist"
 # Each row is a category, a pattern for the HTTP status and a pattern for the message. The first
 # row that matches both applies.
 PROVIDER_ERROR_RULES = (
+    (ErrorCategory.TRANSIENT, r".*", r"will reset|\bresets\b|\breset (at|after|in)\b|resets_in"),
     (
-        "account",
+        ErrorCategory.ACCOUNT,
         r".*",
         r"insufficient.(quota|balance|credit|funds)|credit balance|extra usage|spend(ing)? limit"
         r"|out of (credit|budget)|invalid.(grant|x-api-key|api.key)|(no|incorrect) api.key"
-        r"|api.key (not valid|expired)|authentication_error|(token|login).{0,8} expired"
-        r"|not configured|model.not.found|unknown model|no model selected|requires --\w"
-        r"|account is not active|not available on .{0,40}plan|subscription_sharing\w+exceeded",
+        r"|api.key (not valid|expired)|authentication_error|(token|login).{0,40} expired"
+        r"|expiredtoken|(sign|log).?in again|no access to|not configured|requires --\w"
+        r"|model.(is.)?not.(found|supported)|(unknown|unsupported).model|no model selected"
+        r"|account is not active|not available on .{0,40}plan|subscription_sharing_\w+_usage_limit",
     ),
-    ("transient", r"5..|408|429", r""),
-    ("transient", r"40[03]|", r"rate.?limit|usage.limit|too many requests|throttl"),
-    ("account", r"40[1-4]", r""),
-    ("account", r"400", r"refresh failed"),
-    ("request", r"4..", r""),
-    ("request", r"", r"content.filter|context.(overflow|length|window)|prompt is too long"),
+    (ErrorCategory.TRANSIENT, r"5..|408|429", r""),
+    (ErrorCategory.TRANSIENT, r"40[03]|", r"rate.?limit|usage.limit|too many requests|throttl"),
+    (ErrorCategory.ACCOUNT, r"40[1-4]", r""),
+    (ErrorCategory.ACCOUNT, r"400", r"refresh failed"),
+    (ErrorCategory.ACCOUNT, r"", r"access.?denied|unauthorized|token.{0,40} invalid|invalid model"),
+    (ErrorCategory.REQUEST, r"4..", r""),
+    (ErrorCategory.REQUEST, r"", REFUSAL),
     (
-        "transient",
+        ErrorCategory.TRANSIENT,
         r"",
         r"fetch failed|conn(ect|reset)|timed? ?out|terminated|socket|network|side closed|overload"
         r"|unavailable|gateway|(server|returned).error|quota|limit reached|demand|can retry"
         r"|request to \S+ failed|malformed_response|cannot read properties",
     ),
+    (ErrorCategory.REQUEST, r"", r"context.(overflow|length|window)|prompt is too long"),
 )
 HTTP_STATUS = r"(?:^|\(|[:.] |\b(?:http|error|status|code)\W{1,3})([45]\d\d)(?![^\s:),}])"
 DELAY_TERM = (
@@ -1346,6 +1728,8 @@ DIALOG_OPTIONS = frozendict(
 PERMANENT_OPTION = (
     r"(?i)\b(always|never|all|every\w*|session|project|forever|permanent\w*|remember)\b"
 )
+VARYING_NUMBER = r"(?<!\d)\d++(?:(?:[.:]\d+)+| ?ms\b)"  # A decimal fraction or a clock time.
+SLEEP_COMMAND = r"\bsleep\b"
 
 
 def get_backoff_seconds(failure_count: int) -> int:
@@ -1366,50 +1750,118 @@ def parse_retry_delay(message: str, now: float) -> float:
     return float(match["epoch"]) - now if match["epoch"] else float(match["seconds"] or 0)
 
 
-def classify_provider_error(message: str, now: float, retryable: bool = False) -> tuple[str, float]:
-    """Return the error category and the stated delay. `retryable` is pi's own assessment."""
-    message = message[: 4 * KB].lower().strip()
-    status = "".join(re.findall(HTTP_STATUS, message)[:1])
-    delay = max(0, parse_retry_delay(message, now))
-    for category, status_pattern, message_pattern in PROVIDER_ERROR_RULES:
-        if re.fullmatch(status_pattern, status) and re.search(message_pattern, message):
-            return category, delay if category == "transient" else 0
-    return "transient" if delay or retryable else "unknown", delay
+def classify_provider_error(message: str, now: float, is_retryable: bool = False) -> ProviderError:
+    """`is_retryable` is pi's own assessment."""
+    text = message[: 4 * KB].lower().strip()
+    status_match = re.search(HTTP_STATUS, text)
+    status = status_match[1] if status_match else ""
+    delay = max(0, parse_retry_delay(text, now))
+    category = ErrorCategory.TRANSIENT if delay or is_retryable else ErrorCategory.UNKNOWN
+    for rule_category, status_pattern, message_pattern in PROVIDER_ERROR_RULES:
+        if re.fullmatch(status_pattern, status) and re.search(message_pattern, text):
+            category = rule_category
+            break
+    return ProviderError(category, delay if category == ErrorCategory.TRANSIENT else 0, message)
 
 
 def get_retry_delay(
-    category: str, stated_delay: float, failure_count: int, elapsed: float, provider_wait: float
-) -> float | None:
-    """Return the delay before the next retry of a provider error, or None if there is none."""
-    period = min(provider_wait, 900) if category == "unknown" else provider_wait
-    remaining = period - elapsed
-    is_exhausted = category == "request" or (category == "account" and failure_count > 2)
-    if is_exhausted or stated_delay >= remaining:
-        return None
+    error: ProviderError, failure_count: int, elapsed: float, limit: float
+) -> float:
+    """Return the delay before the next retry, or infinity. `limit` is `--provider-wait`."""
+    if error.category == ErrorCategory.UNKNOWN:
+        limit = min(limit, MAX_BACKOFF_SECONDS)
+    remaining = limit - elapsed
+    if error.delay >= remaining or (error.category == ErrorCategory.ACCOUNT and failure_count > 2):
+        return math.inf
     # A provider that keeps stating a short delay is also subject to the backoff.
-    backoff = get_backoff_seconds(failure_count - bool(stated_delay))
-    return min(max(stated_delay, backoff), remaining)
+    backoff = get_backoff_seconds(failure_count - 1 if error.delay else failure_count)
+    return min(max(error.delay, backoff), remaining)
 
 
-def should_auto_block(outcomes: list[Outcome], max_stalls: int) -> bool:
-    """Decide from the `outcomes` of one task's attempts since the start or resume."""
-    stall_count = sum(map(outcomes.count, PLAN_STALLS))
-    attempt_count = stall_count + outcomes.count(Outcome.CONTINUED)
-    return 0 < max_stalls <= max(stall_count, attempt_count // 4)
+def build_provider_failure(error: ProviderError) -> Exception:
+    """Return what to raise for an error that is not retried."""
+    if error.category == ErrorCategory.ACCOUNT:
+        summary = "The provider rejected the account. Check the key, login, credit and model."
+    elif error.category == ErrorCategory.TRANSIENT:
+        summary = "The provider is unavailable beyond --provider-wait."
+    else:
+        detail = shorten_text(error.message, 500)
+        return IterationError(Outcome.BAD_REQUEST, "the provider rejected the request", detail)
+    return LoopExit(Status.AGENT_ERROR, summary, error.message)
 
 
-def validate_decision(arguments: Json, needs_work: bool, needs_delay: bool) -> str:
-    """Return why a call of the decision tool is invalid, or "". pi has checked the schema."""
-    decision = arguments["decision"]
-    if not arguments["summary"].strip():
-        return "summary must not be empty"
-    if decision != "continue" and not arguments.get("evidence", "").strip():
-        return f"{decision} requires evidence"
-    if decision == "continue" and needs_delay and "delay_seconds" not in arguments:
-        return "continue requires delay_seconds"
-    if decision == "complete" and needs_work:
-        return "complete is invalid before any other tool call; verify the work first"
-    return ""
+def is_escalated(attempts: Records) -> bool:
+    return any(record.retry == Retry.ESCALATION for record in attempts)
+
+
+def choose_retry(attempts: Records, run_count: int, options: Options, has_session: bool) -> Retry:
+    """Return what follows a task's open `attempts`, from the cheapest retry to giving up.
+
+    The last `run_count` attempts were made since the start or resume. `has_session` is whether the
+    session of the last one can continue.
+    """
+    if not attempts:
+        return Retry.NEW_SESSION
+    last = attempts[-1]
+    counted: list[Outcome] = []
+    for record in attempts[len(attempts) - run_count :]:
+        if record.retry == Retry.ESCALATION:
+            counted.clear()
+        if record.outcome in COUNTED_OUTCOMES:
+            counted.append(record.outcome)
+    stall_count = max(sum(map(counted.count, STALLS)), len(counted) // ATTEMPTS_PER_STALL)
+    is_exhausted = last.outcome in COUNTED_OUTCOMES and 0 < options.max_stalls <= stall_count
+    session = takewhile(lambda item: item.retry in SAME_SESSION_RETRIES, reversed(attempts))
+    if has_session and not is_exhausted:
+        if last.outcome == Outcome.UNCONFIRMED:
+            return Retry.CONFIRMATION
+        was_repaired = any(record.retry == Retry.REPAIR for record in session)
+        if last.outcome in (Outcome.REJECTED, Outcome.TIMEOUT) and not was_repaired:
+            return Retry.REPAIR
+    has_failed = is_exhausted or last.outcome in STALLS or last.decision == DecisionKind.FAIL
+    if has_failed and options.fallback_model and not is_escalated(attempts):
+        return Retry.ESCALATION
+    return Retry.GIVE_UP if is_exhausted or last.outcome == Outcome.BLOCKED else Retry.NEW_SESSION
+
+
+def build_blocked_marker(record: IterationRecord, attempt_count: int) -> str:
+    if record.outcome == Outcome.BLOCKED:
+        reason = shorten_text(record.summary, 300).translate(str.maketrans("[]`", "()'"))
+    else:
+        cause = record.reason or "the agent did not finish"
+        reason = f"auto-blocked after {format_count(attempt_count, 'attempt')}; {cause}"
+    return f"[BLOCKED: {reason}]"
+
+
+def is_auto_block(record: IterationRecord) -> bool:
+    return bool(record.marker) and record.outcome != Outcome.BLOCKED
+
+
+def has_many_blocks(records: Records) -> bool:
+    """Return whether the last five tasks were blocked, or the last three auto-blocked."""
+    ended = [item for item in records if item.marker or item.outcome == Outcome.COMPLETED]
+    blocked = [record for record in ended[-5:] if record.marker]
+    return len(blocked) == 5 or sum(map(is_auto_block, ended[-3:])) == 3
+
+
+def parse_decision(arguments: Json, needs_work: bool, needs_delay: bool) -> Decision:
+    """Raise ValueError for an invalid call of the decision tool. pi has checked the schema."""
+    decision = Decision(
+        DecisionKind(arguments["decision"]),
+        arguments["summary"],
+        arguments.get("evidence", ""),
+        float(arguments.get("delay_seconds", 0)),
+        arguments.get("note", ""),
+    )
+    if not decision.summary.strip():
+        raise ValueError("summary must not be empty")
+    if decision.kind != DecisionKind.CONTINUE and not decision.evidence.strip():
+        raise ValueError(f"{decision.kind} requires evidence")
+    if decision.kind == DecisionKind.CONTINUE and needs_delay and "delay_seconds" not in arguments:
+        raise ValueError("continue requires delay_seconds")
+    if decision.kind == DecisionKind.COMPLETE and needs_work:
+        raise ValueError("complete is invalid before any other tool call; verify the work first")
+    return decision
 
 
 def answer_dialog(policy: str, method: str, choices: list[str]) -> Json:
@@ -1426,34 +1878,22 @@ class RepetitionDetector:
     """Counts consecutive tool calls that repeat an earlier call and its result."""
 
     def __init__(self) -> None:
-        self.signatures: set[int] = set()
+        self.edits: set[int] = set()
+        self.other_calls: set[int] = set()  # Since the last edit that was not a repeat.
         self.repeat_count = 0
 
-    def add_call(self, call: str, result: str, seconds: float, changed_files: bool) -> bool:
+    def add_call(self, call: str, result: str, seconds: float, is_edit: bool) -> bool:
         """Record a finished call, and return whether the calls are repetition."""
-        signature = hash(
-            (call, re.sub(r"(?<!\d)\d++(?:(?:[.:]\d+)+| ?ms\b)", "", result[-16 * KB :]))
-        )
-        is_polling = seconds > 10 or re.search(r"\bsleep\b", call)
+        signature = hash((call, re.sub(VARYING_NUMBER, "", result[-16 * KB :])))
+        signatures = self.edits if is_edit else self.other_calls
+        is_polling = not is_edit and (seconds > 10 or re.search(SLEEP_COMMAND, call))
         self.repeat_count += 1
-        if is_polling or signature not in self.signatures:
+        if is_polling or signature not in signatures:
             self.repeat_count = 0
-            if changed_files:
-                self.signatures.clear()
-        self.signatures.add(signature)
+            if is_edit:
+                self.other_calls.clear()
+        signatures.add(signature)
         return self.repeat_count >= MAX_REPEATED_CALLS
-
-
-def enforce_limits(state: LoopState, *statuses: str) -> None:
-    """Raise if a limit with one of `statuses` is reached."""
-    for status, name, _ in state.list_reached_limits():
-        if status in statuses:
-            limit = format_limit(name, getattr(state.options, name))
-            raise LoopExit(status, f"Reached {limit}.", f"Used: {format_totals(state)}")
-
-
-def enforce_usage_limits(state: LoopState) -> None:
-    enforce_limits(state, "cost_limit", "token_limit")
 
 
 def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str = "") -> LoopExit:
@@ -1462,50 +1902,46 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     results = list_task_results(state, records, plan)
     blocked = [result for result in results if result.state == BLOCKED]
     if not blocked and not reason:
-        lines = [
-            f"{item.state}: {item.text}" for item in results if item.state in (MANUAL, SKIPPED)
-        ]
-        return LoopExit("completed", summary, format_items(lines, "\n"))
+        omitted = [item for item in results if item.state in (MANUAL, SKIPPED)]
+        lines = [f"{result.state}: {result.text}" for result in omitted]
+        return LoopExit(Status.COMPLETED, summary, format_items(lines, "\n") or "No task is open.")
+    exit = LoopExit(Status.BLOCKED)
+    lines = []
+    for task, result in zip(plan.list_tasks(BLOCKED), blocked, strict=True):
+        hint = "" if result.is_retryable else " (to run it, edit its marker)"
+        lines.append(describe_blocked_task(plan, task) + hint)
+        if result.is_question or not result.is_retryable:  # piloop did not write this reason.
+            exit.origin = Origin.AGENT
+    exit.evidence = format_items(lines, "\n")
     retryable = [result for result in blocked if result.is_retryable]
-    questions = [result.summary for result in retryable if result.is_question]
-    lines = [
-        f"{result.text[:80]}: {result.summary[:300]}"
-        + ("" if result.is_retryable else " (to run it, edit its marker)")
-        for result in blocked
-    ]
-    return LoopExit(
-        "blocked",
-        join_parts(
-            ": ",
-            f"{summary}, {len(blocked)} blocked",
-            join_parts(". Question: ", reason, *questions[:1]),
-        ),
-        format_items(lines, "\n"),
-        "agent" if any(result.is_question for result in blocked) else "extension",
-        has_question=bool(questions),
-        resume_options="--retry-blocked" if questions or (retryable and not reason) else "",
-    )
+    questions = [result for result in retryable if result.is_question][:MAX_QUESTIONS]
+    headline = join_nonempty(". Question: ", reason, *(item.summary for item in questions[:1]))
+    exit.summary = join_nonempty(": ", f"{summary}, {len(blocked)} blocked", headline)
+    exit.answer_prefixes = [result.answer_prefix for result in questions]
+    if questions or (retryable and not reason):
+        exit.resume_options = "--retry-blocked"
+    return exit
 
 
 # === Persistence ==================================================================================
 
 STATE_DIRECTORY = ".piloop"  # A Path would make `status` import pathlib.
 STATE_FILE = "state.json"
+STARTING_FILE = "starting.json"  # The state during start-up validation, for `status` only.
 RECORDS_FILE = "records.jsonl"
 HISTORY_FILE = "history.jsonl"
-PLAN_COPY_FILE = "plan.md"  # The plan at the start of the last iteration.
-GUARD_FILE = "guard.md"  # The plan before a tool call that may change it; otherwise empty.
-IGNORED_FILE = "ignored"  # The paths that git has ignored during this loop.
-UNCOMMITTED_FILE = "uncommitted"  # Without --commit, the changes that preceded the current task.
+PLAN_COPY_FILE = "plan.md"  # The version of the plan that the last record refers to.
+IGNORED_FILE = "ignored"  # What git has ignored during this loop.
 LOG_PATH = ".piloop/log"
 
 
-def read_text(source: Any, name: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Return the UTF-8 contents of a path, or of stdin for 0. Errors refer to it as `name`."""
-    if source and not os.path.isfile(source):
+def read_text(path: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Return the UTF-8 contents of a file, or of stdin for "-"."""
+    name = "Standard input" if path == "-" else path
+    if path != "-" and not os.path.isfile(path):
         raise UsageError(f"{name} does not exist, or is not a regular file.")
     try:
-        with open(source, "rb", closefd=bool(source)) as file:
+        with open(os.dup(0) if path == "-" else path, "rb") as file:
             data = file.read(max_bytes + 1)
         if len(data) > max_bytes:
             raise UsageError(f"{name} exceeds the limit of {max_bytes // KB} KB. Shorten it.")
@@ -1573,26 +2009,30 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return False
 
 
+def get_path_hash() -> str:
+    return f"{zlib.crc32(os.getcwdb()):x}"
+
+
 def serialize(value: object) -> str:
     return json.dumps(value, default=vars) + "\n"
 
 
-def deserialize[T](instance: T, data: Json) -> T:
-    """Fill a dataclass from `data`. A missing key keeps its default, so fields can be added."""
-    for name in vars(instance).keys() & data:
-        default = getattr(instance, name)
-        value = data[name]
-        if is_dataclass(default):
-            value = deserialize(default, value)
-        elif default is not None and (value := type(default)(value)) != data[name]:
-            raise ValueError(f"{name} has the wrong type")
-        setattr(instance, name, value)
-    return instance
-
-
-def annotate_note(text: str, task: str) -> str:
-    """Name the task during which a note was sent, because later tasks receive the note too."""
-    return f'{text} (sent during the task "{shorten_text(task, 80)}")' if task else text
+def deserialize[T](kind: type[T], data: Any) -> T:
+    """Convert the JSON value `data` to `kind`. A missing key keeps its default."""
+    value = data
+    if is_dataclass(kind):
+        types: Json = {item.name: item.type for item in fields(kind) if item.name in data}
+        value = kind(**{name: deserialize(types[name], data[name]) for name in types})
+    elif get_origin(kind) is list:
+        value = [deserialize(get_args(kind)[0], item) for item in data]
+    elif get_origin(kind) is dict:
+        key_type, item_type = get_args(kind)
+        value = {key_type(key): deserialize(item_type, item) for key, item in data.items()}
+    elif kind in (TaskKey, Model):
+        value = kind(*data)
+    elif not get_origin(kind) and (value := kind(*[data])) != data:
+        raise ValueError(f"{data!r} is not of type {kind.__name__}")
+    return cast(T, value)
 
 
 FORMAT_2_OUTCOMES = {
@@ -1609,87 +2049,84 @@ FORMAT_2_OUTCOMES = {
 
 def build_migrated_keys(plan: Plan, text: str, candidates: Nodes) -> Json:
     if not candidates:
-        return {"key": [text, "", 0, -1, True]}  # This matches by text alone.
+        return {"key": TaskKey(text, is_unique=True)}
     return {"key": plan.get_key(candidates[0]), "checkbox_keys": plan.list_open_keys(candidates[0])}
 
 
-def migrate_format_1(old: Json, plan: Plan) -> list[Json]:
-    """Return records for a state of format 1, which had only totals and the last summaries."""
+def build_format_1_records(old: Json, plan: Plan) -> list[Json]:
+    """Return records of format 3 for a state that has only totals and the last summaries."""
     goal = old["options"]["goal"]
     handover = old["handover"]
-    summaries = handover["summaries"]
+    last_summary = get_last_nonempty(handover["summaries"])
     totals = old["counters"] | {
         "task": goal or "(iterations from before records were kept)",
         "outcome": "continued",
-        "summary": "\n".join(summaries),
+        "summary": "\n".join(handover["summaries"]),
         "seconds": old["counters"]["seconds_worked"],
-        "sessions": [old["session"]] * bool(old["session"]),
-        "is_finalized": True,
+        "sessions": [old["session"]] if old["session"] else [],
         "is_closed": True,
     }
-    was_continued = "".join(summaries[-1:]).startswith("continue: ")
+    was_continued = last_summary.startswith("continue: ")
     if not (plan.text or handover["cut_off"] or handover["failure"] or was_continued):
         return [totals]
     claimed = [node for node in plan.states if node.line + 1 == old["claim"]["line"]]
     unfinished = {
         "task": goal or old["task"],
-        "iterations": 0,
-        "outcome": "interrupted",
         "reason": "the attempt ended unfinished",
-        "output": join_parts("\n", *summaries[-1:], handover["failure"]),
+        "output": join_nonempty("\n", last_summary, handover["failure"]),
         "is_finalized": not claimed,
     }
     return [totals, unfinished | build_migrated_keys(plan, old["task"], claimed)]
 
 
-def migrate_format_2_record(old: Json, plan: Plan) -> Any:
-    """Return a record in format 3. `plan` is the copy that its key refers to."""
+def list_format_2_notes(old: Json) -> list[str]:
+    return [join_nonempty(": ", note["task"], note["text"]) for note in old["notes"]]
+
+
+def migrate_format_2_record(old: Json, plan: Plan) -> Json:
+    """Return a record of format 3. `plan` is the copy that its key refers to."""
     if "result" not in old:  # A crash followed the write of the migrated records.
         return old
-    kind, detail, decision = itemgetter("kind", "detail", "decision")(old["result"])
+    kind = old["result"]["kind"]
+    decision = old["result"]["decision"]
     outcome = FORMAT_2_OUTCOMES.get(decision["verdict"] if kind == "decided" else kind, "error")
-    failure = old["refusal"]["reason"] or join_parts(": ", kind != "decided" and kind, detail)
+    error = join_nonempty(": ", "" if kind == "decided" else kind, old["result"]["detail"])
+    reason, _, output = (old["refusal"]["reason"] or error).partition(":\n")
     if outcome == "completed" and old["step"] != "finish":
-        outcome = "rejected" if failure else "interrupted"
-    reason, _, output = failure.partition(":\n")
+        outcome = "rejected" if reason else "interrupted"
+    record: Json = old | decision
+    record["key"] = TaskKey()
     # The key is the headings, the parent, the text, and "#N" for the Nth duplicate.
     path, _, number = old["key"].rpartition("#")
-    matches = [
-        node
-        for node in reversed(plan.nodes_by_text.get(old["task"], []))
-        if all(ancestor.text[:100] in path for ancestor in node.list_path())
-    ]
-    keys = (
-        build_migrated_keys(plan, old["task"], matches[int(number) - 1 :]) if path else {"key": []}
-    )
-    return (
-        old
-        | decision
-        | keys
-        | {
-            "outcome": outcome,
-            "decision": decision["verdict"],
-            "reason": reason,
-            "output": output,
-            "user_notes": [annotate_note(**note) for note in old["notes"]],
-            "plan_restored": bool(old["mends"]),
-            "warnings": old["mends"]
-            + old["unverified"]
-            + [f"{path} was excluded" for path in old["left_out"]],
-            "marker": "[BLOCKED" if old["over"] and old["step"] in ("block", "set aside") else "",
-            "is_finalized": old["over"],
-            "is_closed": old["closed"],
-        }
-    )
+    if path:
+        matches = [
+            node
+            for node in reversed(plan.nodes_by_text.get(old["task"], []))
+            if all(ancestor.text[:100] in path for ancestor in node.list_path())
+        ]
+        record |= build_migrated_keys(plan, old["task"], matches[int(number) - 1 :])
+    exclusions = [f"{path} was excluded" for path in old["left_out"]]
+    return record | {
+        "outcome": outcome,
+        "decision": decision["verdict"],
+        "reason": reason,
+        "output": output,
+        "user_notes": list_format_2_notes(old),
+        "plan_restored": bool(old["mends"]),
+        "warnings": old["mends"] + old["unverified"] + exclusions,
+        "marker": "[BLOCKED" if old["over"] and old["step"] in ("block", "set aside") else "",
+        "is_finalized": old["over"],
+        "is_closed": old["closed"],
+    }
 
 
 def migrate_format_2_fields(old: Json, records: list[Json]) -> Json:
-    """Return the fields of the state that format 1 lacks or stores differently."""
+    """Return the fields of format 3 that format 1 lacks or stores differently."""
     commits = [record["commit"] for record in records if record["commit"]]
     baseline = old["baseline"]
     state = {
         "is_detached": old["detached"],
-        "pending_notes": [annotate_note(**note) for note in old["notes"]],
+        "pending_notes": list_format_2_notes(old),
         "check": baseline | {"passed": not baseline["failure"] and not baseline["task"]},
         "git": {
             "start_commit": commits[0][:11] + "~" if commits else old["base"]["head"],
@@ -1708,42 +2145,85 @@ def migrate_format_2_fields(old: Json, records: list[Json]) -> Json:
     return state
 
 
-def migrate_state(old: Json, files: dict[str, str]) -> Any:
-    """Return a state of format 1 or 2 in format 3, and update the other `files` to match."""
-    is_format_1 = old["version"] == 1
-    if is_format_1 or old["record"]["any_box"]:
+def migrate_to_format_3(old: Json, records: list[Json], plan_text: str) -> tuple[Json, list[Json]]:
+    """Return the state and all records of a loop of format 1 or 2."""
+    if old["version"] == 1 or old["record"]["any_box"]:
         old["options"]["unit"] = "box"
-    plan = Plan(
-        old["claim"]["plan"] if is_format_1 else files[PLAN_COPY_FILE], old["options"]["unit"]
-    )
-    state = (
-        old
-        | old["counters"]
-        | {
-            "version": STATE_VERSION,
-            "exit": old["halt"],
-            "started_at": old["started"],
-            "elapsed_seconds": old["elapsed"],
-            "next_iteration_at": old["wake_at"],
-            "pending_notes": old["notes"],
-        }
-    )
-    if is_format_1:
-        records = migrate_format_1(old, plan)
+    plan = Plan(plan_text, old["options"]["unit"])
+    state = old | old["counters"]
+    state |= {
+        "exit": old["halt"],
+        "started_at": old["started"],
+        "elapsed_seconds": old["elapsed"],
+        "next_iteration_at": old["wake_at"],
+        "pending_notes": old["notes"],
+    }
+    if old["version"] == 1:
+        return state, build_format_1_records(old, plan)
+    records = [migrate_format_2_record(record, plan) for record in [*records, old["record"]]]
+    return state | migrate_format_2_fields(old, records), records
+
+
+def migrate_format_3_record(old: Json) -> Json:
+    if "phase" in old:  # A crash followed the write of the migrated records.
+        return old
+    record = old.copy()
+    if old.get("outcome") == "running":
+        record["outcome"] = Outcome.INTERRUPTED
+    elif old.get("outcome") == "processes_running":
+        record |= {"outcome": Outcome.UNCONFIRMED, "observations": {"processes": old["output"]}}
+    if old.get("is_closed"):
+        record["phase"] = Phase.CLOSED
+    elif old["is_finalized"]:
+        record["phase"] = Phase.FINALIZED
+    elif old.get("is_verified") or old.get("commit_parent"):
+        record["phase"] = Phase.ACCEPTING
     else:
-        lines = files[RECORDS_FILE].splitlines()[: old["recorded"]]
-        records = [
-            migrate_format_2_record(item, plan) for item in [*map(json.loads, lines), old["record"]]
-        ]
-        state |= migrate_format_2_fields(old, records)
-    *earlier, last = records
-    files[RECORDS_FILE] = "".join(map(serialize, earlier))
-    files[PLAN_COPY_FILE] = plan.text
-    # Such a file existed while the plan could contain unverified edits of the agent.
-    has_agent_edits = os.path.exists(".piloop/observer.js" if is_format_1 else ".piloop/plan.seen")
-    if has_agent_edits and not last["is_finalized"]:
-        files[GUARD_FILE] = plan.text
-    return state | {"record": last, "record_count": len(earlier)}
+        record["phase"] = Phase.WORKING
+    return record
+
+
+def migrate_to_format_4(old: Json, records: list[Json]) -> tuple[Json, list[Json]]:
+    """Return the state and all records of a loop of format 3."""
+    git = old.get("git", {})
+    records = list(map(migrate_format_3_record, records))
+    checkpoints = {
+        name: {"head": git.get(f"{name}_commit", ""), "tree": git.get(f"{name}_tree", "")}
+        for name in ("base", "pause", "review")
+    }
+    checkpoints["pause"]["staged_exclusions"] = git.get("agent_staged", [])
+    if checkpoints["review"]["tree"]:
+        records[-1]["phase"] = Phase.REVIEWING
+    records[-1]["session"] = old["session"]
+    if old["exit"].get("has_question"):
+        asked = [item["task"] for item in records if item["outcome"] == Outcome.BLOCKED]
+        prefixes = [f"{task}: " for task in asked if task[:80] in old["exit"]["evidence"]]
+        old["exit"]["answer_prefixes"] = list(dict.fromkeys(prefixes)) or [""]
+    backups = {item["branch"]: item["files"] for item in records if item.get("branch")}
+    commits = {"accepted_commit": git.get("base_commit", ""), "backups": backups}
+    state = old | {
+        "version": STATE_VERSION,
+        "totals": old | {"seconds": old["elapsed_seconds"]},
+        "model": Model(old["model"]),
+        "work_tree": checkpoints | {"allowed_paths": git.get("user_staged", [])},
+        "commits": git | checkpoints | commits,
+    }
+    return state, records
+
+
+def migrate_state(old: Json, directory: StateDirectory) -> Json:
+    """Return a state of any released format in the current one, and update the other files."""
+    count = old.get("record_count", old.get("recorded", 0))
+    records = list(map(json.loads, directory.read(RECORDS_FILE).splitlines()[:count]))
+    if old["version"] == 1:
+        directory.queue_write(PLAN_COPY_FILE, old["claim"]["plan"])
+    if old["version"] < 3:
+        old, records = migrate_to_format_3(old, records, directory.read(PLAN_COPY_FILE))
+    else:
+        records.append(old["record"])
+    state, records = migrate_to_format_4(old, records)
+    directory.queue_write(RECORDS_FILE, "".join(map(serialize, records[:-1])))
+    return state | {"record": records[-1], "record_count": len(records) - 1}
 
 
 @contextmanager
@@ -1757,54 +2237,46 @@ def reject_invalid_contents(name: str) -> Iterator[None]:
         ) from error
 
 
-class StateStore:
-    """The state, the records and the other files of `.piloop/`.
-
-    The agent may delete that directory at any time, so every file is also kept in memory.
-    """
+class StateDirectory:
+    """The files of `.piloop/`. The agent may delete it, so every file is also kept in memory."""
 
     def __init__(self) -> None:
-        # The lock is on the project directory, because `git clean -fdx` deletes a lock file.
-        self.lock_descriptor = os.open(".", os.O_RDONLY)
-        self.state = LoopState()
-        self.records: Records = []  # The last one is `state.record`.
         self.files = {".gitignore": "*\n"}
-        self.unwritten_files: set[str] = set()
-        self.is_new = True  # No loop is stored, or the stored loop has ended.
-        self.is_active = False  # Start-up validation has passed, so the state may be saved.
+        self.queued_names: set[str] = set()  # Changed in memory only, until `write_queued_files`.
+        self.unwritten_names: set[str] = set()
+        self.link_paths: tuple[Path, Path] | None = None  # The target, and git's `info/exclude`.
 
-    def load_unlocked(self) -> bool:
-        """Load the state without keeping the lock. Return whether another process holds it."""
-        is_locked = not try_lock(self.lock_descriptor, shared=True)
-        self.load(is_locked)
-        os.close(self.lock_descriptor)
-        return is_locked
+    def use_git_directory(self, git_directory: Path, exclude_file: Path) -> None:
+        """Make a new `.piloop` a symlink into `git_directory`, which linters do not search."""
+        link = Path(STATE_DIRECTORY)
+        target = git_directory / f"piloop-{get_path_hash()}"
+        self.link_paths = target, exclude_file
+        if not link.is_symlink():
+            shutil.rmtree(target, ignore_errors=True)  # Deleting `.piloop` discards its loop.
+        elif link.resolve() != target and link.readlink().name.startswith("piloop-"):
+            # The project was copied or moved, and a copy must not share the original's state.
+            source = git_directory / link.readlink().name
+            if source != target and source.is_dir():
+                shutil.rmtree(target, ignore_errors=True)
+                shutil.copytree(source, target)
+            link.unlink()
+            self.create()
 
-    def load(self, has_process: bool = False) -> None:
-        if not os.path.exists(f"{STATE_DIRECTORY}/{STATE_FILE}"):
-            return
-        with reject_invalid_contents(STATE_FILE):
-            data = json.loads(self.read(STATE_FILE))
-            if data["version"] > STATE_VERSION:
-                raise UsageError("A newer piloop wrote .piloop/state.json. Use that version.")
-            if data["version"] < STATE_VERSION:
-                files = {name: self.read(name) for name in (RECORDS_FILE, PLAN_COPY_FILE)}
-                data = migrate_state(data, files)
-                self.files |= files
-            state = self.state = deserialize(LoopState(record=IterationRecord()), data)
-            if state.exit.status not in (*EXIT_CODES, *RUNNING_STATUSES):
-                raise ValueError("the status is unknown")
-        if state.is_running and not has_process:
-            state.exit = LoopExit("interrupted", "piloop was killed, or the host stopped.")
-        self.is_new = state.has_ended
-        self.update_elapsed_time()
+    def create(self) -> None:
+        Path(STATE_DIRECTORY).unlink(missing_ok=True)  # A symlink whose target was deleted.
+        if self.link_paths:
+            target, exclude_file = self.link_paths
+            with suppress(OSError):  # The git directory is not writable, or was deleted.
+                target.mkdir(0o700, exist_ok=True)
+                if STATE_DIRECTORY not in read_raw_text(exclude_file).splitlines():
+                    exclude_file.parent.mkdir(exist_ok=True)
+                    write_text(exclude_file, f"\n{STATE_DIRECTORY}\n", "ab")
+                os.symlink(os.path.relpath(target), STATE_DIRECTORY)
+        os.makedirs(STATE_DIRECTORY, 0o700, exist_ok=True)
 
-    def load_records(self) -> None:
-        with reject_invalid_contents(RECORDS_FILE):
-            lines = self.read(RECORDS_FILE).splitlines()[: self.state.record_count]
-            self.records = [deserialize(IterationRecord(), json.loads(line)) for line in lines]
-        if self.state.iterations:
-            self.records.append(self.state.record)
+    def remove(self) -> None:
+        shutil.rmtree(os.path.realpath(STATE_DIRECTORY), ignore_errors=True)
+        Path(STATE_DIRECTORY).unlink(missing_ok=True)
 
     def read(self, name: str) -> str:
         if name not in self.files and (text := read_raw_text(f"{STATE_DIRECTORY}/{name}")):
@@ -1814,87 +2286,150 @@ class StateStore:
     def write(self, name: str, text: str) -> None:
         if self.files.get(name) != text:
             self.files[name] = text
-            self.unwritten_files.add(name)
+            self.unwritten_names.add(name)
         self.flush()
+
+    def queue_write(self, name: str, text: str) -> None:
+        self.files[name] = text
+        self.queued_names.add(name)
+
+    def write_queued_files(self) -> None:
+        self.unwritten_names |= self.queued_names
+        self.flush()
+
+    def write_copy(self, prefix: str, text: str) -> str:
+        """Save `text` in a new file, and return its path."""
+        name = f"{prefix}-{time.time_ns()}.md"
+        self.write(name, text)
+        return f"{STATE_DIRECTORY}/{name}"
+
+    def append(self, name: str, text: str) -> None:
+        self.flush()
+        write_text(f"{STATE_DIRECTORY}/{name}", text, "ab")
+        self.files[name] += text
 
     def flush(self) -> list[str]:
         """Write each file that has changed or was deleted. Return the directory's entries."""
         for _ in range(100):
             with suppress(FileNotFoundError):  # The directory is being deleted.
-                os.makedirs(STATE_DIRECTORY, 0o700, exist_ok=True)
+                if not os.path.exists(STATE_DIRECTORY):
+                    self.create()
                 entries = os.listdir(STATE_DIRECTORY)
                 for name, text in self.files.items():
-                    if name in self.unwritten_files or name.partition("/")[0] not in entries:
+                    if name in self.unwritten_names or name.partition("/")[0] not in entries:
                         path = Path(STATE_DIRECTORY, name)
                         path.parent.mkdir(0o700, exist_ok=True)
                         write_atomically(path, text)
-                        self.unwritten_files.discard(name)
+                        self.unwritten_names.discard(name)
                 return entries
         raise OSError("Cannot recreate .piloop: another process keeps deleting it")
 
+
+class StateStore:
+    """Loads and saves the state and the records of the directory's loop."""
+
+    def __init__(self) -> None:
+        # The lock is on the project directory, because `git clean -fdx` deletes a lock file.
+        self.lock_descriptor = os.open(".", os.O_RDONLY)
+        self.directory = StateDirectory()
+        self.state = LoopState()
+        self.records: Records = []  # The last one is `state.record`.
+        self.is_new = True  # No loop is stored, or `state` replaces an ended one.
+        self.is_active = False  # Start-up validation has passed, so the stored loop may change.
+
+    def load_read_only(self, includes_startup: bool = False) -> bool:
+        """Load the state without keeping the lock. Return whether another process holds it."""
+        is_locked = not try_lock(self.lock_descriptor, shared=True)
+        is_starting = includes_startup and is_locked and self.directory.read(STARTING_FILE)
+        self.load(is_locked, STARTING_FILE if is_starting else STATE_FILE)
+        os.close(self.lock_descriptor)
+        return is_locked
+
+    def load(self, has_process: bool = False, name: str = STATE_FILE) -> None:
+        if not os.path.exists(f"{STATE_DIRECTORY}/{name}"):
+            return
+        with reject_invalid_contents(name):
+            data = json.loads(self.directory.read(name))
+            if data["version"] > STATE_VERSION:
+                raise UsageError("A newer piloop wrote .piloop/state.json. Use that version.")
+            if data["version"] < STATE_VERSION:
+                data = migrate_state(data, self.directory)
+            self.state = deserialize(LoopState, data)
+        if self.state.is_running and not has_process:
+            summary = "piloop was killed, or the host stopped."
+            self.state.exit = LoopExit(Status.INTERRUPTED, summary)
+        self.is_new = False
+        self.update_elapsed_time()
+
+    def load_records(self) -> None:
+        with reject_invalid_contents(RECORDS_FILE):
+            lines = self.directory.read(RECORDS_FILE).splitlines()[: self.state.record_count]
+            self.records = [deserialize(IterationRecord, json.loads(line)) for line in lines]
+        if self.state.totals.iterations:
+            self.records.append(self.state.record)
+
+    def load_plan(self) -> Plan:
+        """Return the plan for the report. The file may contain claims, or the next loop's plan."""
+        state = self.state
+        text = self.directory.read(PLAN_COPY_FILE)
+        if not text or not (state.record.is_active or state.has_ended):
+            with suppress(UsageError):
+                return PlanFile(state.options).read()
+        return Plan(text, state.options.unit)
+
     def activate(self) -> None:
         """Take ownership of the stored files. Before this call, the stored loop is unchanged."""
-        self.unwritten_files |= self.files.keys() & {RECORDS_FILE, PLAN_COPY_FILE}  # If migrated.
-        self.write(RECORDS_FILE, "".join(map(serialize, self.records[:-1])))
-        self.state.record_count = len(self.records[:-1])
-        for name in [HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY)]:
-            self.read(name)
+        self.directory.write_queued_files()
         self.is_active = True
+        self.save_records()
+        self.directory.write(STARTING_FILE, "")
+        for name in [HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY)]:
+            self.directory.read(name)
 
     def update_elapsed_time(self) -> None:
         if self.state.is_running:
-            self.state.elapsed_seconds = max(0, time.time() - self.state.started_at)
+            self.state.totals.seconds = max(0, time.time() - self.state.started_at)
 
     def save(self) -> None:
-        if self.is_active:
-            self.update_elapsed_time()
-            self.write(STATE_FILE, serialize(self.state))
+        self.update_elapsed_time()
+        self.directory.write(STATE_FILE if self.is_active else STARTING_FILE, serialize(self.state))
+
+    def save_records(self) -> None:
+        self.directory.write(RECORDS_FILE, "".join(map(serialize, self.records[:-1])))
+        self.state.record_count = len(self.records[:-1])
+        self.save()
 
     def add_record(self, record: IterationRecord) -> None:
         """Count a new iteration, and move the previous record to the records file."""
         state = self.state
         if self.records:
-            line = serialize(state.record)
-            self.flush()
-            write_text(Path(STATE_DIRECTORY, RECORDS_FILE), line, "ab")
-            self.files[RECORDS_FILE] += line
+            self.directory.append(RECORDS_FILE, serialize(state.record))
         state.record_count = len(self.records)
         self.records.append(record)
+        record.session = state.record.session
+        record.iterations = 1
         state.record = record
-        state.iterations += 1
+        state.totals.iterations += 1
         self.save()
 
-    def load_plan(self) -> Plan:
-        """Return the plan for the report. The file may contain claims, or the next loop's plan."""
-        state = self.state
-        text = self.read(PLAN_COPY_FILE)
-        if not text or (state.record.is_finalized and not state.has_ended):
-            with suppress(UsageError):
-                return PlanFile(state.options).read()
-        return Plan(text, state.options.unit)
+    def advance_phase(self, phase: Phase) -> None:
+        record = self.state.record
+        if phase not in NEXT_PHASES[record.phase]:
+            raise ValueError(f"The phase {phase} cannot follow the phase {record.phase}.")
+        record.phase = phase
+        self.save()
+
+    def get_report_name(self) -> str:
+        return f"reports/{datetime.fromtimestamp(self.state.started_at):%Y%m%d-%H%M%S-%f}.md"
 
     def archive(self) -> None:
-        """Add the ended loop to the history and save its report, once."""
+        """Save the history entry and the report, in place of those from an earlier completion."""
         state = self.state
-        history = self.read(HISTORY_FILE)
-        if f'"started_at": {state.started_at},' not in history:
-            self.write(HISTORY_FILE, history + serialize(build_envelope(state)))
-        name = f"reports/{datetime.fromtimestamp(state.started_at):%Y%m%d-%H%M%S-%f}.md"
-        if not self.read(name):
-            self.write(name, render_report(state, self.records, self.load_plan(), ""))
-
-
-class Component:
-    """A part of the loop, with access to its store."""
-
-    def __init__(self, store: StateStore) -> None:
-        self.store = store
-        self.state = store.state
-        self.options = store.state.options
-
-    @property
-    def record(self) -> IterationRecord:
-        return self.state.record
+        entries = self.directory.read(HISTORY_FILE).splitlines(keepends=True)
+        others = [entry for entry in entries if f'"started_at": {state.started_at},' not in entry]
+        self.directory.write(HISTORY_FILE, "".join(others) + serialize(build_envelope(state)))
+        report = render_report(state, self.records, self.load_plan(), "piloop")
+        self.directory.write(self.get_report_name(), report)
 
 
 class PlanFile:
@@ -1920,7 +2455,7 @@ class PlanFile:
             if not self.plan.text or get_file_size(self.name):
                 break
             time.sleep(0.05)
-        self.plan = self.parse(read_text(self.name, self.name, MAX_PLAN_BYTES))
+        self.plan = self.parse(read_text(self.name, MAX_PLAN_BYTES))
         return self.plan
 
     def update(self, edit: Callable[[Plan], Plan]) -> Plan:
@@ -1933,97 +2468,121 @@ class PlanFile:
                 return self.plan
         raise UsageError(f"Cannot update {self.name}: another process keeps writing it.")
 
-    def set_marker(self, keys: list[TaskKey], marker: str, *states: str) -> Plan:
-        return self.update(lambda plan: plan.replace_markers(keys, marker, *states))
+    def set_marker(self, keys: list[TaskKey], marker: str, state: TaskState) -> Plan:
+        return self.update(lambda plan: plan.replace_markers(keys, marker, state))
 
 
 GIT_COMMAND = r"\bgit\b[^|;&\n]{0,200}?\s"  # With any options, up to the subcommand.
-GIT_DISCARD_COMMAND = GIT_COMMAND + r"(?:checkout|restore|reset|stash|clean)\b"
-GIT_REWRITE_COMMAND = (
-    rf"{GIT_DISCARD_COMMAND}|{GIT_COMMAND}"
-    r"(?:switch|pull|merge|rebase|cherry-pick|revert|apply|am|rm|mv)\b"
+GIT_DISCARD_COMMAND = r"""(?x) \bgit (?: \s+ -[Cc] \s+ \S+ | \s+ --\S+ )* \s+ (?:
+      checkout \b (?! [^|;&\n]* \s -\w*[bB]\b )
+    | restore \b (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
+    | reset \b [^|;&\n]* \s --hard
+    | clean \b (?! [^|;&\n]* \s (?:--dry-run|-\w*n) )
+    | stash \s+ (?:drop|clear) )
+"""
+GIT_REWRITE_COMMAND = GIT_COMMAND + (
+    r"(?:checkout|restore|reset|stash|clean|switch|pull|merge|rebase|cherry-pick|revert|apply|am"
+    r"|rm|mv)\b"
 )
-GIT_COMMIT_COMMAND = GIT_COMMAND + r"(?:commit|cherry-pick|revert|am|merge|rebase)\b"
 IN_PLACE_EDIT = r"\b(?:sed|perl)\b[^|;&\n]{0,500}\s(?:-\w*i|--in-place)|\*\.md\b"
 
 
-class PlanGuard(Component):
-    """Keeps the plan from before a suspicious tool call, and restores it if the call damaged it."""
+class PlanGuard:
+    """Undoes the agent's destructive edits of the plan, unless another edit has followed them.
 
-    def __init__(self, store: StateStore, file: PlanFile) -> None:
-        super().__init__(store)
+    Whatever it misses, `PlanLoop.audit_plan` finds.
+    """
+
+    def __init__(self, file: PlanFile) -> None:
         self.file = file
+        self.assigned_keys: list[TaskKey] = []
+        self.added_lines: set[str] = set()  # By the agent during this task, normalized.
         self.call_ids: set[str] = set()  # The calls of one message run in parallel.
-        self.started_at = 0.0
+        self.calls_started_at = 0.0
         self.ran_git = False
+        # The plan before and after the agent's edits. They are equal unless one was destructive.
+        self.before = self.after = ""
+
+    def read_file(self) -> str:
+        return read_raw_text(self.file.name, 2 * MAX_PLAN_BYTES)
 
     def begin_call(self, call_id: str, call: str) -> bool:
-        """Save the plan if `call` may change it, and return whether it may."""
+        """Return whether `call` may change the plan. If so, `end_calls` must follow it."""
         names = "|".join(re.escape(path.name) for path in (Path(self.file.name), self.file.path))
         runs_git = bool(re.search(GIT_REWRITE_COMMAND, call))
         if not runs_git and not re.search(rf"(?i:(?<![\w-])({names}))|{IN_PLACE_EDIT}", call):
             return False
-        if not self.store.read(GUARD_FILE):
-            self.store.write(GUARD_FILE, read_raw_text(self.file.path, MAX_PLAN_BYTES))
-            self.started_at = time.time()
-            self.ran_git = False
+        if not self.call_ids:
+            self.calls_started_at = time.time()
+            if not self.can_restore():
+                self.before = self.after = self.read_file()
+                self.ran_git = False
         self.ran_git |= runs_git
         self.call_ids.add(call_id)
         return True
 
     def end_calls(self, *call_ids: str) -> None:
-        """After the last running call, discard the saved plan unless the agent damaged it."""
         self.call_ids.difference_update(call_ids)
-        if self.call_ids:
+        if self.call_ids or (text := self.read_file()) == self.after:
             return
-        is_by_user = False
-        with suppress(OSError):  # ctime is like mtime, but also changes when a file is moved.
-            is_by_user = self.started_at + 1 < self.file.path.stat().st_ctime < time.time() - 1
-        self.started_at = math.inf  # From now on, a saved plan means that it is damaged.
-        self.store.write(GUARD_FILE, "" if is_by_user else self.get_text_to_restore())
+        self.after = text
+        # A plan that is missing or too large counts as damaged.
+        with suppress(OSError, UsageError):
+            # ctime is like mtime, but also changes when a file is moved.
+            if self.calls_started_at + 1 < self.file.path.stat().st_ctime < time.time() - 1:
+                self.before = text  # The user changed it during a long call.
+            before = self.file.parse(self.before)
+            after = self.file.read()
+            if list_removed_lines(before, after, self.assigned_keys) <= self.added_lines:
+                old_lines = set(map(normalize_line, before.lines))
+                self.added_lines |= set(map(normalize_line, after.lines)) - old_lines
+                self.before = text
 
-    def get_text_to_restore(self) -> str:
-        saved_text = self.store.read(GUARD_FILE)
-        with suppress(UsageError):  # An unreadable plan is damaged.
-            if saved_text and not is_destructive_edit(
-                self.file.parse(saved_text), self.file.read(), self.record.checkbox_keys
-            ):
-                return ""
-        return saved_text
+    def can_restore(self) -> bool:
+        return self.before != self.after and self.read_file() == self.after
 
     def find_agent_block(self) -> Decision | None:
-        """If the agent marked its own task blocked, manual or skipped, reopen it: it is a block."""
-        keys = self.record.checkbox_keys
-        if self.store.read(GUARD_FILE) and not self.ran_git:
-            with suppress(UsageError):
-                for node in self.file.read().find_checkboxes(keys, BLOCKED, MANUAL, SKIPPED):
-                    self.file.set_marker(keys, "[ ]", BLOCKED, MANUAL, SKIPPED)
-                    evidence = f"The agent marked the task {node.state}."
-                    return Decision(
-                        "block", node.label.partition(":")[2].strip() or evidence, evidence
-                    )
-        return None
+        """Return a block if the agent marked its own task blocked, manual or skipped."""
+        if self.ran_git or not self.can_restore():
+            return None
+        plan = Plan(self.after, self.file.plan.unit)
+        nodes = plan.find_checkboxes(self.assigned_keys, BLOCKED, MANUAL, SKIPPED)
+        if not nodes:
+            return None
+        evidence = f"The agent marked the task {nodes[0].state}."
+        summary = nodes[0].label.partition(":")[2].strip()
+        return Decision(DecisionKind.BLOCK, summary or evidence, evidence)
 
-    def restore_plan(self) -> str:
-        """Undo the agent's destructive edits. Return a message if there were any."""
+    def restore_plan(self, directory: StateDirectory) -> str:
+        """Undo the agent's destructive edits. Return the path of the overwritten text, or ""."""
         if self.call_ids:
             self.end_calls(*self.call_ids)
-        message = ""
-        if saved_text := self.get_text_to_restore():
-            path = self.file.path
-            name = f"overwritten-{time.time_ns()}.md"
-            self.store.write(name, read_raw_text(path, 2 * MAX_PLAN_BYTES))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, saved_text)
-            message = f"restored the plan; the overwritten text is in .piloop/{name}"
-        self.store.write(GUARD_FILE, "")
-        return message
+        copy_path = ""
+        if self.can_restore():
+            copy_path = directory.write_copy("overwritten", self.after)
+            self.file.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.file.path, self.before, self.after)
+        self.before = self.after
+        return copy_path
+
+    def is_reworded(self, given_lines: list[str], plan: Plan, task: PlanNode) -> bool:
+        """Return whether `task` differs from `given_lines`, other than by the agent's additions."""
+
+        def join_words(lines: list[str]) -> str:
+            texts = map(normalize_line, lines)
+            return "".join(text for text in texts if text not in self.added_lines)
+
+        return join_words(given_lines) != join_words(plan.lines[task.line : task.end + 1])
 
 
 # === Processes ====================================================================================
 
 TICK_SECONDS = 0.5  # Control commands take effect within this time.
-OUTPUT_TAIL_BYTES = 3 * KB
+MAX_OUTPUT_BYTES = 8 * MB
+OUTPUT_TAIL_LENGTH = 3 * KB
+PROGRAM_NAME = r"\s*([\w./+-]+)(?:\s(?!\s*\()|$)"  # Not an assignment or a function definition.
+SHELL_OPERATORS = "|", "|&", "||", "&&", "&", ";", ")"
+OUTPUT_FILTERS = "tail", "head", "tee", "cat"
 NONINTERACTIVE_GIT = frozendict(
     GIT_EDITOR="true",
     GIT_SEQUENCE_EDITOR="true",
@@ -2072,7 +2631,7 @@ class Logger:
         self.last_line_at = time.time()
         for path in filter(None, [LOG_PATH, self.options.log]):
             try:
-                with suppress(FileNotFoundError):  # `StateStore.flush` recreates the directory.
+                with suppress(FileNotFoundError):  # `StateDirectory.flush` recreates it.
                     write_text(path, line, "ab", sync=False)
             except OSError as error:
                 self.error = error
@@ -2086,13 +2645,18 @@ log = logger.log
 
 
 def log_lines(kind: str, text: str) -> None:
-    for line in [*filter(str.strip, text.splitlines())][-12:]:
+    for line in list(filter(str.strip, text.splitlines()))[-12:]:
         log(kind, shorten_text(line, 500))
 
 
 def log_verbose(kind: str, text: str) -> None:
     if logger.options.verbose or logger.options.debug:
         log_lines(kind, text)
+
+
+@cache
+def warn_once(text: str) -> None:
+    log("warn", text)
 
 
 class Reactor:
@@ -2156,6 +2720,24 @@ class Reactor:
 reactor = Reactor()
 
 
+class CommandResult(NamedTuple):
+    exit_code: int | None  # None after a timeout.
+    output: str
+
+    @property
+    def has_failed(self) -> bool:
+        return self.exit_code != 0
+
+    def __str__(self) -> str:
+        if self.exit_code is None:
+            return "timed out"
+        return f"failed with code {self.exit_code}" if self.exit_code else "passed"
+
+
+def get_tail(output: str) -> str:
+    return output[-OUTPUT_TAIL_LENGTH:]
+
+
 class ChildProcess:
     """A child process whose pipes the reactor serves."""
 
@@ -2163,15 +2745,15 @@ class ChildProcess:
         self,
         command: list[str],
         role: str,
+        environment: dict[str, str],
         on_stdout: Callable[[bytes], None] | None = None,
-        **environment: str,
     ) -> None:
         self.tag = f"{reactor.run_tag}{role}-"
         self.input = bytearray()
         self.is_input_complete = False
-        self.output = ""  # The tail of stderr, and of stdout unless `on_stdout` is given.
+        self.output = bytearray()  # The end of stderr, and of stdout unless `on_stdout` is given.
         # In its own session, it receives no signal from the terminal and cannot prompt on it.
-        process: Any = subprocess.Popen(
+        self.process = subprocess.Popen(
             command,
             bufsize=0,
             stdin=subprocess.PIPE,
@@ -2180,23 +2762,24 @@ class ChildProcess:
             start_new_session=True,
             env={**os.environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag},
         )
-        self.process = process
         reactor.children.add(self)
-        self.readers = {
-            process.stdout: on_stdout or self.append_output,
-            process.stderr: self.append_output,
-        }
-        os.set_blocking(process.stdin.fileno(), False)
+        pipes = self.process.stdin, self.process.stdout, self.process.stderr
+        self.stdin, stdout, stderr = cast(tuple[io.FileIO, ...], pipes)
+        self.readers = {stdout: on_stdout or self.append_output, stderr: self.append_output}
+        os.set_blocking(self.stdin.fileno(), False)
         for pipe in self.readers:
             os.set_blocking(pipe.fileno(), False)
             reactor.selector.register(pipe, selectors.EVENT_READ, partial(self.read_pipe, pipe))
 
     def append_output(self, data: bytes) -> None:
-        text = data[-OUTPUT_TAIL_BYTES:].decode(errors="replace")
-        self.output = (self.output + sanitize_text(text))[-OUTPUT_TAIL_BYTES:]
-        log_verbose("stderr", text)
+        self.output += data
+        del self.output[:-MAX_OUTPUT_BYTES]
+        log_verbose("stderr", get_tail(data.decode(errors="replace")))
 
-    def read_pipe(self, pipe: Any) -> bool:
+    def get_output(self) -> str:
+        return sanitize_text(self.output.decode(errors="replace")).strip()
+
+    def read_pipe(self, pipe: io.FileIO) -> bool:
         data = None if pipe.closed else pipe.read(64 * KB)
         if data:
             self.readers[pipe](data)
@@ -2206,7 +2789,7 @@ class ChildProcess:
 
     def write(self, data: bytes = b"", close: bool = False) -> None:
         """Queue `data` for stdin and write what the pipe accepts. `close` closes it afterwards."""
-        stdin = unregister_pipe(self.process.stdin)
+        stdin = unregister_pipe(self.stdin)
         self.input += data
         self.is_input_complete |= close
         try:
@@ -2221,25 +2804,16 @@ class ChildProcess:
     def has_exited(self) -> bool:
         if self in reactor.children and self.process.poll() is not None:
             reactor.children.remove(self)
-            unregister_pipe(self.process.stdin).close()
+            unregister_pipe(self.stdin).close()
             for pipe in self.readers:
-                # Read each pipe at most 32 times: a grandchild may write indefinitely.
-                all(self.read_pipe(pipe) for _ in range(32))
+                for _ in range(32):  # A grandchild may write indefinitely.
+                    if not self.read_pipe(pipe):
+                        break
                 unregister_pipe(pipe).close()
         return self not in reactor.children
 
-    def describe_exit(self) -> str:
-        code = self.process.returncode
-        return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 
-    def terminate(self) -> None:
-        """Terminate the process, if it is running, and its descendants."""
-        terminate_processes(self.tag)
-        if not os.path.isdir("/proc/self"):
-            send_signal(-self.process.pid, signal.SIGKILL)
-
-
-def unregister_pipe(pipe: Any) -> Any:
+def unregister_pipe(pipe: io.FileIO) -> io.FileIO:
     with suppress(KeyError, ValueError):
         reactor.selector.unregister(pipe)
     return pipe
@@ -2248,7 +2822,7 @@ def unregister_pipe(pipe: Any) -> Any:
 def get_directory_tag() -> str:
     """Return the prefix of `PILOOP_RUN`. It identifies orphans, also those of earlier releases."""
     status = os.stat(".")
-    return f"{status.st_dev:x}.{status.st_ino:x}.{zlib.crc32(os.getcwdb()):x}-"
+    return f"{status.st_dev:x}.{status.st_ino:x}.{get_path_hash()}-"
 
 
 def send_signal(pid: int, number: int) -> None:
@@ -2256,36 +2830,66 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def read_process_file(pid: object, name: str) -> bytes:
+def read_process_file(pid: int, name: str) -> str:
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return file.readall()
-    return b""
+        return os.fsdecode(file.readall())
+    return ""
 
 
-def find_processes(tag: str) -> dict[int, str]:
-    """Return the command line of each process whose `PILOOP_RUN` starts with `tag`."""
-    pids = [
-        child.process.pid
-        for child in list(reactor.children)
-        if child.tag.startswith(tag) and not child.has_exited()
-    ]
-    entry = f"\0PILOOP_RUN={tag}".encode()
-    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else []):
+def run_ps(options: str) -> dict[int, str]:
+    command = ["ps", options, "-o", "pid=", "-o", "command="]
+    output = subprocess.run(command, capture_output=True, timeout=60, start_new_session=True).stdout
+    rows = [os.fsdecode(line).strip().partition(" ") for line in output.splitlines()]
+    return {int(pid): text for pid, _, text in rows if pid.isdigit()}
+
+
+def read_environments() -> Iterator[tuple[int, str]]:
+    """Yield the id and the environment of each process, with a NUL before each variable."""
+    if not os.path.isdir("/proc/self"):
+        commands = run_ps("axww")
+        for pid, text in run_ps("axeww").items():  # The environment follows the command line.
+            yield pid, text.removeprefix(commands.get(pid, "")).replace(" ", "\0")
+        return
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         for _ in range(5):  # During an exec, the environment reads as empty.
             environment = read_process_file(pid, "environ")
             if environment or not os.access(f"/proc/{pid}/exe", os.F_OK):
                 break
             time.sleep(0.001)
-        if entry in b"\0" + environment:
-            pids.append(int(pid))
-    return {pid: os.fsdecode(read_process_file(pid, "cmdline")).replace("\0", " ") for pid in pids}
+        yield pid, "\0" + environment
 
 
-def terminate_processes(tag: str) -> None:
-    """Send SIGTERM, and SIGKILL after two seconds, until no process with `tag` remains."""
+def read_command_line(pid: int) -> str:
+    """Return "" for a process that has exited, also if it is not reaped yet."""
+    if os.path.isdir("/proc/self"):
+        return read_process_file(pid, "cmdline").replace("\0", " ")
+    return run_ps("axww").get(pid, "")
+
+
+def find_processes(tag: str, group_id: int = 0) -> dict[int, str]:
+    """Return the command line of each process whose `PILOOP_RUN` starts with `tag`.
+
+    With `group_id`, the members of that process group are included.
+    """
+    pids = {
+        child.process.pid
+        for child in list(reactor.children)
+        if child.tag.startswith(tag) and not child.has_exited()
+    }
+    for pid, environment in read_environments():
+        if f"\0PILOOP_RUN={tag}" in environment:
+            pids.add(pid)
+        with suppress(OSError):
+            if group_id and os.getpgid(pid) == group_id and read_command_line(pid):
+                pids.add(pid)
+    return {pid: read_command_line(pid) for pid in pids}
+
+
+def terminate_processes(tag: str, group_id: int = 0) -> None:
+    """Send SIGTERM, and SIGKILL after two seconds, until `find_processes` finds none."""
     started_at = reactor.update_clock()
     signaled = set()
-    while (processes := find_processes(tag)) and reactor.clock < started_at + 6:
+    while (processes := find_processes(tag, group_id)) and reactor.clock < started_at + 6:
         for pid, command in processes.items():
             if pid not in signaled:
                 signaled.add(pid)
@@ -2303,10 +2907,10 @@ def run_command(
     stdin: str = "",
     interruptible: bool = True,
     **environment: str,
-) -> tuple[str, str]:
-    """Run a command and terminate its descendants. Return how it failed (or ""), and its output."""
+) -> CommandResult:
+    """Run a check or a hook, and terminate its descendants."""
     values = {name: sanitize_text(text[: 16 * KB]) for name, text in environment.items()}
-    child = ChildProcess(command, "command", None, **values)
+    child = ChildProcess(command, "command", values)
     started_at = reactor.update_clock()
     try:
         child.write(stdin.encode(), close=True)
@@ -2315,25 +2919,46 @@ def run_command(
             lambda: child.has_exited() or reactor.clock > started_at + get_timeout(),
             interruptible=interruptible,
         )
-        has_exited = child.has_exited()
+        exit_code = child.process.returncode
     finally:
-        child.terminate()
-    code = child.process.returncode
-    failure = f"failed with code {code}" if code else ""
-    return failure if has_exited else "timed out", child.output.strip()
+        terminate_processes(child.tag, child.process.pid)
+    return CommandResult(exit_code, child.get_output())
+
+
+def ends_in_output_filter(command: str) -> bool:
+    """Return whether the exit code of the shell `command` is that of `tail` or the like."""
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    words: list[str] = []
+    with suppress(ValueError):  # shlex rejects some valid syntax, such as a here-document.
+        words = list(lexer)
+    if "pipefail" in command or not words:
+        return False
+    if len(words) > 2 and words[-3].endswith("sh") and words[-2].endswith("c"):
+        return ends_in_output_filter(words[-1])
+    stages = [pair for pair in pairwise(words) if pair[0] in SHELL_OPERATORS]
+    operator, program = stages[-1] if stages else ("", "")
+    is_filter = operator in ("|", "|&") and os.path.basename(program) in OUTPUT_FILTERS
+    return is_filter and "$" not in words  # shlex splits a command substitution after its "$".
 
 
 def validate_commands(options: Json) -> None:
-    """Reject a check or a hook with a syntax error or a missing program, without running it."""
+    """Reject a check or a hook that cannot work, without running it."""
+    if ends_in_output_filter(options.get("check", "")):
+        raise UsageError(
+            "--check cannot fail, because a pipeline has the exit code of its last command. Remove"
+            " that command (piloop shortens the output), or use bash -o pipefail -c 'COMMAND'."
+        )
     script = 'sh -nc -- "$1" && { command -v -- "$2" >/dev/null || ! echo "$2 was not found"; }'
     for name in "check", "on_attention":
         if command := options.get(name):
-            program = re.prefixmatch(r"\s*([\w./+-]+)(?:\s(?!\s*\()|$)", command)
-            failure, output = run_command(
+            program = re.prefixmatch(PROGRAM_NAME, command)
+            result = run_command(
                 ["sh", "-c", script, "sh", command, program[1] if program else "true"], lambda: 10
             )
-            if failure:
-                raise UsageError(f"Cannot execute {format_flag(name)}: {output}. Correct it.")
+            if result.has_failed:
+                flag = format_flag(name)
+                raise UsageError(f"Cannot execute {flag}: {result.output}. Correct it.")
 
 
 # === Control ======================================================================================
@@ -2344,33 +2969,42 @@ HEARTBEAT_SECONDS = 300
 def apply_options(state: LoopState, given: Json) -> None:
     """Replace stored options with those given on the command line."""
     objective, other = ("goal", "plan") if state.options.goal else ("plan", "goal")
-    for name in given.keys() & list_options(other):
-        raise UsageError(f"{format_flag(name)} applies to a {other}, not a {objective}. Remove it.")
+    if flags := format_items(format_flag(name) for name in list_options(other) if name in given):
+        raise UsageError(f"{flags} applies to a {other}, not a {objective}. Remove it.")
     if given.get("tools") == "" and not state.options.tools:
         raise UsageError("An empty --tools would enable all tools. List the tools to enable.")
-    if "model" in given or "--model" in given.get("pi_args", []):
-        state.model = state.options.model = ""
+    pi_args = given.get("pi_args", [])
+    if "model" in given or "--model" in pi_args:
+        state.model = Model()
+        state.options.model = ""
+    if "thinking" in given or "--thinking" in pi_args:
+        state.model = Model(state.model.name)
+        state.options.thinking = ""
     if "session" in given:
-        state.session = given["session"] and os.path.abspath(given["session"])
+        state.record.session = os.path.abspath(given["session"]) if given["session"] else ""
     if given.get("review_model"):
         state.options.review = True
     for name, value in given.items():
         setattr(state.options, name, getattr(Options(), name) if value == "" else value)
 
 
-class Controller(Component):
-    """Turns signals, control commands and limits into exceptions that interruptible waits raise."""
+class Controller:
+    """Turns signals, control commands and limits into exceptions that interruptible waits raise.
+
+    It owns the status, the options, the totals and the pending notes.
+    """
 
     def __init__(self, store: StateStore) -> None:
-        super().__init__(store)
+        self.store = store
+        self.state = store.state
+        self.options = store.state.options
+        self.pending_notes = store.state.pending_notes
         self.immediate_exit: LoopExit | None = None
         self.deferred_exit: LoopExit | None = None  # Takes effect after the current iteration.
         self.is_abort_requested = False
         self.saved_progress: object = None
-        # nohup ignores SIGHUP.
-        self.ignores_hangup = (
-            self.state.is_detached or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        )
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self.ignores_hangup = self.state.is_detached or is_under_nohup
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGQUIT:
             signal.signal(number, self.handle_termination)
         signal.signal(signal.SIGHUP, lambda *_: setattr(logger, "is_stdout_closed", True))
@@ -2382,7 +3016,7 @@ class Controller(Component):
     def handle_termination(self, number: int, _frame: object) -> None:
         reactor.is_forced = bool(self.immediate_exit)
         summary = f"Received {signal.Signals(number).name}."
-        self.request_exit(LoopExit("interrupted", summary, signal_number=number))
+        self.request_exit(LoopExit(Status.INTERRUPTED, summary, signal_number=number))
 
     def handle_suspend(self, *_: object) -> None:
         """Stop the children too: otherwise pi would keep spending with no limit enforced."""
@@ -2392,24 +3026,37 @@ class Controller(Component):
             os.kill(os.getpid(), number)
 
     def request_exit(self, exit: LoopExit) -> None:
-        if not self.immediate_exit or exit.status == "stopped":
+        if not self.immediate_exit or exit.status == Status.STOPPED:
             self.immediate_exit = exit
+
+    def enforce_limits(self, *statuses: Status) -> None:
+        """Raise if a limit with one of `statuses` is reached."""
+        for status, name, _ in self.state.list_reached_limits():
+            if status in statuses:
+                limit = format_limit(name, getattr(self.options, name))
+                evidence = f"Used: {format_usage(self.state.totals)}"
+                raise LoopExit(status, f"Reached {limit}.", evidence)
+
+    def enforce_usage_limits(self) -> None:
+        self.enforce_limits(Status.COST_LIMIT, Status.TOKEN_LIMIT)
+
+    def add_usage(self, tokens: int, cost: float) -> None:
+        for usage in self.state.totals, self.state.record:
+            usage.tokens += tokens
+            usage.cost += cost
 
     def raise_interrupt(self) -> None:
         if self.immediate_exit:
             raise self.immediate_exit
-        if (
-            self.is_abort_requested
-            and self.record.outcome != Outcome.INTERRUPTED
-            and not self.record.is_finalized
-        ):
+        if self.is_abort_requested and self.state.record.is_active:
             raise IterationError(Outcome.INTERRUPTED, "the user aborted the iteration")
         if self.store.is_active:
-            enforce_limits(self.state, "duration_limit")
+            self.enforce_limits(Status.DURATION_LIMIT)
 
     def raise_deferred_exit(self) -> None:
         if logger.is_stdout_closed and self.options.goal and not self.ignores_hangup:
-            raise LoopExit("interrupted", "The terminal was closed.", signal_number=signal.SIGHUP)
+            summary = "The terminal was closed."
+            raise LoopExit(Status.INTERRUPTED, summary, signal_number=signal.SIGHUP)
         if self.deferred_exit:
             raise self.deferred_exit
 
@@ -2417,7 +3064,7 @@ class Controller(Component):
         """Raise if a control request or a limit rules out another iteration."""
         self.is_abort_requested = False
         self.raise_interrupt()
-        enforce_limits(self.state, *EXIT_CODES)
+        self.enforce_limits(*Status)
         self.raise_deferred_exit()
 
     def sleep(self, summary: str, get_delay: Callable[[], float]) -> None:
@@ -2425,22 +3072,22 @@ class Controller(Component):
         state = self.state
         started_at = time.time()
         started_clock = reactor.update_clock()
-        note_count = len(state.pending_notes)
+        note_count = len(self.pending_notes)
 
         def is_over() -> bool:
-            enforce_usage_limits(state)  # pi pays to keep the prompt cache warm.
+            self.enforce_usage_limits()  # pi pays to keep the prompt cache warm.
             self.raise_deferred_exit()
             delay = min(get_delay(), MAX_DELAY_SECONDS)
             if state.next_iteration_at != started_at + delay:
                 state.next_iteration_at = started_at + delay
-                end = format_time(started_at + delay, "%a %H:%M:%S")
-                state.exit = LoopExit("waiting", f"{summary} at {end} ({format_duration(delay)})")
+                end = f"{format_time(started_at + delay, '%a %H:%M:%S')} ({format_duration(delay)})"
+                state.exit = LoopExit(Status.WAITING, f"{summary} at {end}")
                 self.store.save()
                 log("wait", state.exit.summary)
             # The wall clock includes a system suspend; the reactor's clock cannot step back.
             elapsed = max(time.time() - started_at, reactor.clock - started_clock)
             reactor.next_tick = min(reactor.next_tick, reactor.clock + delay - elapsed)
-            return elapsed >= delay or len(state.pending_notes) > note_count
+            return elapsed >= delay or len(self.pending_notes) > note_count
 
         try:
             reactor.wait_until(is_over, interruptible=True)
@@ -2454,30 +3101,30 @@ class Controller(Component):
         reactor.on_tick = self.run_periodic_work
 
     def run_periodic_work(self) -> None:
+        state = self.state
         if time.time() - logger.last_line_at > HEARTBEAT_SECONDS:
-            log("alive", shorten_text(self.state.exit.summary or self.record.task))
+            log("alive", shorten_text(state.exit.summary or state.record.task))
         try:
-            progress = self.state.tokens, self.state.exit.status, self.state.session
+            progress = state.totals.tokens, state.exit.status, state.record.session
             if progress != self.saved_progress:
                 self.saved_progress = progress
                 self.store.save()
-            for name in sorted(self.store.flush()):
+            for name in sorted(self.store.directory.flush()):
                 if name.endswith(".request"):
                     self.serve_request(Path(STATE_DIRECTORY, name))
             if logger.error:
                 raise logger.error
         except OSError as error:  # Raising it here would interrupt a cleanup.
-            self.request_exit(LoopExit("agent_error", f"A write failed: {error}"))
+            self.request_exit(LoopExit(Status.AGENT_ERROR, f"A write failed: {error}", str(error)))
 
     def serve_request(self, path: Path) -> None:
         if text := read_raw_text(path):  # Otherwise the sender has withdrawn it.
             request = json.loads(text)
-            if request["command"] in ("steer", "update") and not (
-                self.store.is_active or self.store.is_new
-            ):
+            can_save = self.store.is_active or self.store.is_new
+            if request["command"] in ("steer", "update") and not can_save:
                 return  # The validation of `resume` may still fail, and nothing is saved then.
             try:
-                reply = {"message": self.handle_request(**request)}
+                reply = {"message": self.handle_request(request)}
                 log("control", reply["message"])
             except UsageError as error:
                 reply = {"error": str(error)}
@@ -2485,32 +3132,30 @@ class Controller(Component):
                 write_atomically(path.with_suffix(".reply"), json.dumps(reply))
         path.unlink(missing_ok=True)
 
-    def handle_request(self, command: str, argument: Any) -> str:
+    def handle_request(self, request: Json) -> str:
         """Apply a control command to the running or paused loop, and return the reply."""
         state = self.state
+        command, argument = request["command"], request["argument"]
         if state.has_ended or (command in ("pause", "abort") and not state.is_running):
             condition = "has ended" if state.has_ended else "is already paused"
             raise UsageError(f"The loop {condition}. Its status is {state.exit.status}.")
-        is_iterating = state.is_running and not self.record.is_finalized
+        is_iterating = state.is_running and state.record.is_active
         match command:
             case "stop":
-                self.request_exit(LoopExit("stopped", "Stopped by the user."))
+                self.request_exit(LoopExit(Status.STOPPED, "Stopped by the user."))
                 message = "Stopping the loop."
             case "pause":
-                self.deferred_exit = LoopExit("paused", "Paused by the user.")
+                self.deferred_exit = LoopExit(Status.PAUSED, "Paused by the user.")
+                message = "Pausing after this iteration."
+                if argument or not is_iterating:
+                    message = "Pausing."
                 if argument:
                     self.request_exit(self.deferred_exit)
-                message = (
-                    "Pausing after this iteration." if is_iterating and not argument else "Pausing."
-                )
             case "abort":
                 self.is_abort_requested = is_iterating
                 message = "Aborting the iteration." if is_iterating else "No iteration is running."
             case "steer":
-                task = self.record.task if is_iterating and self.record.key else ""
-                if state.exit.has_question and self.record.key:  # Other tasks have other questions.
-                    argument += f' (in reply to "{shorten_text(state.exit.summary, 500)}")'
-                state.pending_notes.append(annotate_note(argument, task))
+                self.pending_notes.append(argument)
                 message = "Queued the note."
             case _:
                 apply_options(state, argument)
@@ -2546,39 +3191,79 @@ def send_request(store: StateStore, request: Json) -> str:
 # === Git ==========================================================================================
 
 GIT_TIMEOUT_SECONDS = 600
+GIT_FATAL_EXIT_CODE = 128  # A failing hook gives 1.
 MAX_COMMITTED_FILE_BYTES = 50 * MB
+MAX_UNTRACKED_BYTES = 20 * MB  # In a checkpoint without --commit.
+MAX_UNTRACKED_FILES = 2000
+MAX_WATCHED_FILES = 200  # For each ignored directory, to recognize those that are moved out of it.
+COMMITTER_SUFFIX = " (piloop)"
 UNTRACKED = "??"
+OPERATION_REFS = "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"
 UNSUITABLE_BRANCH = r"\(detached\)|piloop(-backup|-shelf)?/"
+PLAIN_PATH = r"[\w./@+-]+"
+TEST_PATH = r"(?:^|[/_.-])(?:tests?|specs?)[/_.-]|Tests?\.\w+$"
 SECRET_PATH = r"""(?xi) (?:^|/) (?! [^/]*\.(?:example|sample|template|dist)$ )
-    (?: [^/]*\.(?:env|pem|key|p12|pfx|jks|keystore) | \.env[.-][^/]* | id_(?:rsa|dsa|ecdsa|ed25519)
-      | \.netrc | \.pgpass | \.pypirc | \.git-credentials | \.aws/credentials ) $
+    (?: [^/]*\.(?:env|pem|key|p12|pfx|jks|keystore) | \.env[-._~][^/]* | \.envrc | \.dev\.vars[^/]*
+      | id_(?:rsa|dsa|ecdsa|ed25519) | \.(?:netrc|npmrc|pgpass|pypirc|git-credentials)
+      | credentials\.json | \.aws/credentials ) $
 """
-GENERATED_PATH = r"(?:^|/)(?:node_modules|\.venv|__pycache__|\.piloop)(?:/|$)|\.piloop-tmp$"
+GENERATED_PATH = r"""(?x)
+      (?:^|/) (?: node_modules | \.venv | __pycache__ | \.piloop ) (?:/|$)
+    | (?:^|/) (?: \.[^/]+\.sw[a-p] | \.\#[^/]+ | \#[^/]+\# | [^/]+\.piloop-tmp ) $
+"""
 # The start of piloop's redirected output: a kind of line that can be the first, or an error.
 FIRST_OUTPUT_LINE = (
     r"\d\d:\d\d:\d\d (start  |warn   |process|plan   |rpc    |stderr |notify |commit |backup ) "
     r"|piloop: |nohup: "
 )
-# A reflog entry of a commit that was created here. A pulled commit has no such entry.
-LOCAL_COMMIT_ENTRY = (
-    r"(?m)^(\w+) HEAD@{(\d+)} (?:commit|cherry-pick|revert|am|merge(?=[^:]*: Merge)"
-    r"|[^:]*\((?:pick|reword|squash|fixup|continue)\))[^:]*: (.*)"
-)
-
-type TreeChanges = dict[str, str]  # For each path, "MODE OBJECT"; the mode of a deletion is 0.
 
 
-@dataclass(eq=False, repr=False)
+class GitError(LoopExit):
+    """A git command failed."""
+
+
+class Exclusion(StrEnum):
+    GENERATED = "generated"
+    OUTPUT = "piloop's file"
+    SECRET = "secret"
+    LARGE = "large"
+    IGNORED = "formerly ignored"
+    REPOSITORY = "nested repository"
+
+
+UNREPORTED_EXCLUSIONS = Exclusion.GENERATED, Exclusion.OUTPUT
+
+
+class Change(NamedTuple):
+    """A path's entries in two trees, as "MODE OBJECT". The mode of a missing one is 000000."""
+
+    old: str
+    new: str
+
+    @property
+    def is_addition(self) -> bool:
+        return self.old.startswith("0")
+
+    @property
+    def is_deletion(self) -> bool:
+        return self.new.startswith("0")
+
+
+type TreeChanges = dict[str, Change]
+
+
 class WorkTreeStatus:
-    head: str  # The empty tree if HEAD is unborn.
-    branch: str = ""
-    changes: Json = field(default_factory=dict)  # The "XY" code of `git status`, by path.
-    excluded: Json = field(default_factory=dict)  # The same, for excluded paths.
-    deleted_objects: list[str] = declare_list()  # The contents of deleted tracked files.
-    ignored: list[str] = declare_list()
-    unmerged: list[str] = declare_list()
-    repositories: list[str] = declare_list()  # Changed submodules, and nested repositories.
-    committed_secrets: list[str] = declare_list()
+    def __init__(self, head: str) -> None:
+        self.head = head  # The empty tree if HEAD is unborn.
+        self.branch = ""
+        self.changes: dict[str, str] = {}  # The "XY" code of `git status`, by path.
+        self.excluded: dict[str, tuple[Exclusion, str]] = {}  # With what the rule matched.
+        self.staged_exclusions: list[str] = []  # The excluded paths that the index has.
+        self.deleted_objects: list[str] = []  # The contents of deleted tracked files.
+        self.ignored: list[str] = []
+        self.unmerged: list[str] = []
+        self.repositories: list[str] = []  # Changed submodules, and nested repositories.
+        self.committed_secrets: list[str] = []
 
 
 def wait_for_index_lock(error_output: str) -> bool:
@@ -2588,30 +3273,61 @@ def wait_for_index_lock(error_output: str) -> bool:
     return is_locked
 
 
+def run_git(arguments: list[str], stdin: str = "", **environment: str) -> str:
+    """Return git's output. A command that only reads never writes the index."""
+    command = ["git", "--literal-pathspecs", "--no-optional-locks", *arguments]
+    for _ in range(20):
+        output = bytearray()
+        try:
+            child = ChildProcess(command, "git", environment, output.extend)
+        except FileNotFoundError as error:
+            raise GitError(Status.BLOCKED, "Install git 2.34 or later.", str(error)) from error
+        child.write(os.fsencode(stdin), close=True)
+        if not reactor.wait_until(child.has_exited, GIT_TIMEOUT_SECONDS):
+            terminate_processes(child.tag)
+        if child.process.returncode == 0:
+            return os.fsdecode(output.take_bytes()).removesuffix("\n")
+        if not wait_for_index_lock(child.get_output()):
+            break
+    evidence = get_tail(child.get_output()) or shorten_text(shlex.join(command))
+    raise GitError(Status.BLOCKED, "A git command failed. Repair the repository.", evidence)
+
+
 class GitRepository:
-    """Plumbing commands. Paths are relative to the top level, and a failure pauses the loop."""
+    """Plumbing commands, which raise GitError. Paths are relative to the top level."""
 
     def __init__(self) -> None:
-        self.root = Path()
+        self.pathspec: list[str] = []  # Limits each status and comparison.
         self.environment: dict[str, str] = {}
-        paths = self.run("rev-parse --show-toplevel --absolute-git-dir")
-        self.root, self.directory = map(Path, paths.split("\n"))
-        self.empty_tree = self.run("hash-object -t tree --stdin")
+        self.diff_trees = lru_cache(8)(self.compare_trees)
+
+    @cached_property
+    def directories(self) -> list[Path]:
+        """It is read on demand, because a task may create the repository."""
+        output = run_git(["rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir"])
+        return [Path(line).resolve() for line in output.split("\n")]
+
+    @cached_property
+    def root(self) -> Path:
+        return self.directories[0]
+
+    @property
+    def directory(self) -> Path:
+        return self.directories[1]
+
+    @property
+    def common_directory(self) -> Path:
+        return self.directories[2]
+
+    @cached_property
+    def empty_tree(self) -> str:
+        return self.run("hash-object -t tree --stdin")
 
     def run(self, words: str, *arguments: str, stdin: str = "") -> str:
         """Run git with the constant `words`, then `arguments`. Return its output."""
-        command = ["git", "--literal-pathspecs", "-C", str(self.root), *words.split(), *arguments]
-        for _ in range(20):
-            output = bytearray()
-            child = ChildProcess(command, "git", output.extend, **self.environment)
-            child.write(os.fsencode(stdin), close=True)
-            if not reactor.wait_until(child.has_exited, GIT_TIMEOUT_SECONDS):
-                child.terminate()
-            if child.process.returncode == 0:
-                return os.fsdecode(output.take_bytes()).removesuffix("\n")
-            if not wait_for_index_lock(child.output):
-                break
-        raise LoopExit("blocked", f"git {command[4]} failed. Repair the repository.", child.output)
+        return run_git(
+            ["-C", str(self.root), *words.split(), *arguments], stdin, **self.environment
+        )
 
     def list_values(self, words: str, *arguments: str) -> list[str]:
         """Run a command whose `words` include -z."""
@@ -2620,22 +3336,22 @@ class GitRepository:
     def get_relative_path(self, path: str) -> str:
         return os.path.relpath(os.path.realpath(path), self.root)
 
-    def read_status(self, *options: str) -> WorkTreeStatus:
+    def read_status(self) -> WorkTreeStatus:
         status = WorkTreeStatus(self.empty_tree)
         words = "status -z --porcelain=v2 -b --no-ahead-behind --no-renames -uall"
-        for entry in self.list_values(words, "--ignore-submodules=none", *options):
+        for entry in self.list_values(words, "--ignored=matching", "--", *self.pathspec):
             kind, text = entry.split(" ", 1)
             if kind == "!":
                 status.ignored.append(text.rstrip("/"))
             elif kind == "?":
                 status.changes[text.rstrip("/")] = UNTRACKED
-            elif kind in "1u":
-                columns = text.split(" ", 7 if kind == "1" else 9)
-                code, submodule, _, _, _, old_object, *_, path = columns
+            elif kind == "u":
+                status.unmerged.append(text.split(" ", 9)[-1])
+                status.changes[status.unmerged[-1]] = "UU"
+            elif kind == "1":
+                code, submodule, _, _, _, old_object, _, path = text.split(" ", 7)
                 status.changes[path] = code
-                if kind == "u":
-                    status.unmerged.append(path)
-                elif submodule.strip("NS."):
+                if submodule.strip("NSC."):  # It has modified or untracked files.
                     status.repositories.append(path)
                 elif "D" in code and not os.path.lexists(self.root / path):
                     status.deleted_objects.append(old_object)
@@ -2645,529 +3361,775 @@ class GitRepository:
                 status.head = text.split()[1]
         return status
 
-    def list_missing_objects(self, *names: str) -> list[str]:
-        output = self.run("cat-file --batch-check", stdin=join_parts("\n", *names))
-        return re.findall(r"(?m)^(\S+) missing$", output)
-
-    def find_unfinished_operation(self) -> str:
-        refs = {"MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"}
-        entries = set(os.listdir(self.directory))
-        if "reftable" in entries:  # Refs are not files in that format.
-            entries |= refs.difference(self.list_missing_objects(*refs))
-        return format_items(entries & {*refs, "rebase-merge", "rebase-apply"})
-
-    def list_commits(self, base: str, head: str, *options: str) -> list[str]:
-        """Return the commits in `base..head`. Either may be the empty tree."""
-        return [] if base == head else self.run("rev-list", *options, head, f"^{base}").split()
-
-    def list_committed_paths(self, commits: list[str], *options: str) -> list[str]:
-        return commits and self.list_values("show -z --format= --name-only", *options, *commits)
-
-    def list_added_paths(self, commits: list[str]) -> list[str]:
-        return self.list_committed_paths(commits, "-M", "--diff-filter=A")
-
-    def diff_trees(self, old: str, new: str) -> TreeChanges:
-        values = [] if old == new else self.list_values("diff-tree -z -r --no-renames", old, new)
+    def read_object_sizes(self, *names: str) -> dict[str, str]:
+        """Return the size of each object, or "missing"."""
+        output = self.run("cat-file --batch-check=%(objectsize)", stdin="\n".join(names))
         return {
-            path: " ".join(entry.split()[1:4:2]) for entry, path in batched(values, 2, strict=True)
+            name: line.split()[-1] for name, line in zip(names, output.split("\n"), strict=True)
         }
+
+    def list_refs(self, *prefixes: str) -> list[str]:
+        return self.run("for-each-ref --format=%(refname)", *prefixes).split()
+
+    def list_unfinished_operations(self) -> list[str]:
+        entries = os.listdir(self.directory)
+        if "reftable" in entries:  # Refs are not files in that format.
+            sizes = self.read_object_sizes(*OPERATION_REFS)
+            entries += [ref for ref in sizes if sizes[ref] != "missing"]
+        return [
+            name for name in (*OPERATION_REFS, "rebase-merge", "rebase-apply") if name in entries
+        ]
+
+    def list_stashes(self, branch: str) -> dict[str, str]:
+        """Return the name of each entry by its id. All work trees share one stash."""
+        if not any(
+            (self.common_directory / name).exists() for name in ("logs/refs/stash", "reftable")
+        ):
+            return {}
+        lines = self.run("stash list --no-show-signature", "--format=%H %gd %gs").splitlines()
+        suffix = f"n {branch.replace('(detached)', '(no branch)')}:"  # "On" or "WIP on".
+        return {line.split()[0]: line.split()[1] for line in lines if suffix in line}
+
+    def list_commits(self, base: str, head: str, *options: str) -> dict[str, bool]:
+        """Return whether each commit in `base..head` is the agent's. Either may be a tree."""
+        if base == head:
+            return {}
+        words = "rev-list --no-commit-header --no-show-signature"
+        lines = self.run(words, "--format=%H %cn", *options, head, f"^{base}").splitlines()
+        return {line.split()[0]: line.endswith(COMMITTER_SUFFIX) for line in lines}
+
+    def list_agent_commits(self, base: str, head: str) -> list[str]:
+        commits = self.list_commits(base, head)
+        return [commit for commit in commits if commits[commit]]
+
+    def describe_commits(self, commits: Iterable[str]) -> list[str]:
+        return self.run("show -s --no-show-signature", "--format=%h %s", *commits).splitlines()
+
+    def list_diff_values(self, options: str, old: str, new: str) -> list[str]:
+        if old == new or not old or not new:
+            return []
+        return self.list_values(f"diff-tree -z -r {options}", old, new, "--", *self.pathspec)
+
+    def compare_trees(self, old: str, new: str) -> TreeChanges:
+        """Call `diff_trees` instead, which caches the result; callers must not change it."""
+        changes = {}
+        for entry, path in batched(self.list_diff_values("--no-renames", old, new), 2, strict=True):
+            old_mode, new_mode, old_object, new_object, _ = entry.lstrip(":").split()
+            changes[path] = Change(f"{old_mode} {old_object}", f"{new_mode} {new_object}")
+        return changes
+
+    def count_changed_lines(self, old: str, new: str) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for entry in self.list_diff_values("--no-renames --numstat", old, new):
+            added, deleted, path = entry.split("\t", 2)
+            if added != "-":  # Otherwise the file is binary.
+                counts[path] = int(added) + int(deleted)
+        return counts
+
+    def list_moved_paths(self, old: str, new: str) -> set[str]:
+        """Return the paths whose contents are at another path, even if edited since."""
+        changes = self.diff_trees(old, new)
+        entries = {change.new for change in changes.values() if not change.is_deletion}
+        renames = self.list_diff_values("-M25% --diff-filter=R --name-status", old, new)
+        return {path for path in changes if changes[path].old in entries}.union(renames[1::3])
 
     @contextmanager
     def use_temporary_index(self) -> Iterator[Path]:
-        index = Path(STATE_DIRECTORY, "index").absolute()
-        for path in index.parent.glob("index*"):  # Including the lock of a killed git.
-            path.unlink()
+        index = self.directory / f"piloop-{get_path_hash()}.index"
+        Path(f"{index}.lock").unlink(missing_ok=True)  # A killed git leaves it.
+        index.unlink(missing_ok=True)
         self.environment = {"GIT_INDEX_FILE": str(index)}
         try:
             yield index
         finally:
             self.environment = {}
+            index.unlink(missing_ok=True)
 
     def update_index(self, options: str, entries: Iterable[str]) -> None:
         if stdin := "".join(f"{entry}\0" for entry in entries):
             self.run(f"update-index -z {options}", stdin=stdin)
 
-    def stage_changes(self, status: WorkTreeStatus) -> None:
+    def stage_changes(self, status: WorkTreeStatus) -> str:
+        """Stage all that is not excluded, and return the tree of the index."""
         # `--force-remove` also works for a path whose parent directory has become a symlink.
         removed = [path for path, code in status.changes.items() if code[1] == "D"]
-        removed += [path for path, code in status.excluded.items() if code != UNTRACKED]
-        self.update_index("--force-remove --stdin", removed)
-        changed = [path for path, code in status.changes.items() if code[1] not in ".D"]
-        self.update_index(
-            "--add --remove --replace --stdin", set(changed).difference(status.repositories)
-        )
+        self.update_index("--force-remove --stdin", removed + status.staged_exclusions)
+        changed = {path for path, code in status.changes.items() if code[1] not in ".D"}
+        self.update_index("--add --remove --replace --stdin", changed - set(status.repositories))
+        return self.run("write-tree")
 
-    def overlay_tree(self, tree: str, changes: TreeChanges) -> str:
-        if not changes:
-            return tree
-        with self.use_temporary_index():
-            self.run("read-tree", tree)
-            self.update_index("--index-info", (f"{changes[path]}\t{path}" for path in changes))
-            return self.run("write-tree")
-
-    def keep_tree(self, name: str, tree: str) -> str:
-        """Protect `tree` from `git gc`, and return it."""
-        self.run("update-ref", f"refs/worktree/piloop/{name}", tree)
-        return tree
-
-    def create_snapshot(self, status: WorkTreeStatus, name: str) -> str:
+    def write_tree(self, status: WorkTreeStatus) -> str:
         """Return a tree of all files that are not excluded. The real index is not changed."""
-        if not status.changes and set(status.excluded.values()) <= {UNTRACKED}:
+        if not status.changes and not status.staged_exclusions:
             return status.head
         with self.use_temporary_index() as index:
             with suppress(FileNotFoundError):  # git needs the mtime to detect recent changes.
                 shutil.copy2(self.directory / "index", index)
-            self.stage_changes(status)
-            return self.keep_tree(name, self.run("write-tree"))
+            return self.stage_changes(status)
 
-    def commit_tree(self, tree: str, parent: str, message: str, sign: bool = False) -> str:
-        options = [] if parent == self.empty_tree else ["-p", parent]
-        # `commit-tree` ignores commit.gpgsign.
-        if sign and self.run("config --bool --default=no commit.gpgsign") == "true":
-            options.append("-S")
-        return self.run("commit-tree", *options, tree + "^{tree}", stdin=message)
-
-
-def find_repository() -> GitRepository | None:
-    with suppress(LoopExit, FileNotFoundError):  # Outside a repository, or without git.
-        return GitRepository()
-    return None
+    def overlay_tree(self, tree: str, changes: TreeChanges) -> str:
+        """Return `tree` with the new entries of `changes`."""
+        if not changes:
+            return tree
+        with self.use_temporary_index():
+            self.run("read-tree", tree)
+            self.update_index("--index-info", (f"{changes[path].new}\t{path}" for path in changes))
+            return self.run("write-tree")
 
 
 def is_secret(path: str) -> bool:
     return bool(re.search(SECRET_PATH, path))
 
 
-def find_listed_ancestor(path: str, paths: Container[str]) -> str:
-    """Return `path` or its parent directory that is in `paths`, or ""."""
-    while path and path not in paths:
+def list_ancestors(path: str) -> Iterator[str]:
+    """Yield the relative `path` and its parent directories."""
+    while path:
+        yield path
         path = path.rpartition("/")[0]
-    return path
 
 
-class WorkTree(Component):
-    """Reads which changes in the work tree may be committed or rolled back."""
+def is_within(path: str, paths: Container[str]) -> bool:
+    return any(ancestor in paths for ancestor in list_ancestors(path))
 
-    def __init__(self, store: StateStore, git: GitRepository) -> None:
-        super().__init__(store)
-        options = self.options
+
+def get_file_identity(path: str | Path) -> str:
+    """Return what a move preserves. It differs from every relative path."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        return f"/{status.st_ino}.{status.st_mtime_ns}"  # Inodes alone are reused.
+    return ""
+
+
+def list_oversized_groups(sizes: dict[str, int]) -> dict[str, list[str]]:
+    """Return the untracked files that a checkpoint omits, by parent directory, largest first."""
+
+    def get_share(paths: list[str]) -> float:
+        byte_count = sum(sizes[path] for path in paths)
+        return max(byte_count / MAX_UNTRACKED_BYTES, len(paths) / MAX_UNTRACKED_FILES)
+
+    groups: dict[str, list[str]] = {}
+    for path, size in sizes.items():
+        # One large file must not cost the others in its directory their checkpoint.
+        name = path if size >= MAX_UNTRACKED_BYTES else f"{os.path.dirname(path) or '.'}/"
+        groups.setdefault(name, []).append(path)
+    omitted = {}
+    byte_count, file_count = sum(sizes.values()), len(sizes)
+    for name in sorted(groups, key=lambda name: -get_share(groups[name])):
+        if byte_count >= MAX_UNTRACKED_BYTES or file_count >= MAX_UNTRACKED_FILES:
+            omitted[name] = groups[name]
+            byte_count -= sum(sizes[path] for path in groups[name])
+            file_count -= len(groups[name])
+    return omitted
+
+
+class WorkTree:
+    """Reads which files belong to the work, and keeps checkpoints of them."""
+
+    def __init__(
+        self, git: GitRepository, state: WorkTreeState, options: Options, directory: StateDirectory
+    ) -> None:
         self.git = git
-        self.baseline = self.state.git
-        # The plan and its target, if it is a symlink.
-        self.plan_paths = {
-            os.path.relpath(options.plan, git.root),
-            git.get_relative_path(options.plan),
-        }
-        paths = filter(
-            None, [options.prompt or DEFAULT_PROMPT_FILE, options.log, options.session_dir]
-        )
-        self.own_paths = self.plan_paths.union(map(git.get_relative_path, paths))
-        if options.goal:  # An earlier loop's untracked plan still stays out of the history.
-            self.plan_paths.clear()
+        self.state = state
+        self.options = options
+        self.directory = directory
+        self.session_file = ""  # pi's `sessionDir` setting can put transcripts into the project.
         self.output_inodes = os.fstat(1)[1:3], os.fstat(2)[1:3]
-        self.ignored_paths = set() if store.is_new else set(store.read(IGNORED_FILE).split("\0"))
+        self.ignored: set[str] = set()  # Paths, and the identities of their files.
+        self.last_status = WorkTreeStatus("")  # That of the latest checkpoint.
+        git.pathspec = [] if options.commit else [os.getcwd()]
 
-    def add_ignored_paths(self, paths: list[str]) -> None:
-        self.ignored_paths.update(path for path in paths if not re.search(GENERATED_PATH, path))
-        self.store.write(IGNORED_FILE, "\0".join(sorted(self.ignored_paths)))
+    @cached_property
+    def plan_paths(self) -> set[str]:
+        """The plan and its target, if it is a symlink."""
+        plan = self.options.plan
+        if self.options.goal:
+            return set()
+        return {os.path.relpath(plan, self.git.root), self.git.get_relative_path(plan)}
 
-    def find_exclusion(self, path: str) -> tuple[str, str] | None:
+    @cached_property
+    def own_paths(self) -> set[str]:
+        """In a goal too, an earlier loop's untracked plan stays out of the history."""
+        options = self.options
+        paths = [options.plan, options.prompt or DEFAULT_PROMPT_FILE, options.log or LOG_PATH]
+        return self.plan_paths.union(map(self.git.get_relative_path, paths))
+
+    @contextmanager
+    def tolerate_failure(self) -> Iterator[None]:
+        """Without `--commit`, the loop continues if there is no usable repository."""
+        try:
+            yield
+        except (GitError, PermissionError) as error:
+            if self.options.commit:
+                raise
+            warn_once("git cannot save checkpoints here, so overwritten files cannot be restored")
+            log_verbose("git", error.evidence if isinstance(error, GitError) else str(error))
+
+    def find_exclusion(self, path: str) -> tuple[Exclusion, str] | None:
         """Return the kind of exclusion of a new file, and the path that the rule matched."""
+        file = f"{self.git.root}/{path}"
         if match := re.search(GENERATED_PATH, path):
-            return "generated", match[0].strip("/")
+            return Exclusion.GENERATED, match[0].strip("/")
         if is_secret(path):
-            return "secret", path
-        if ancestor := find_listed_ancestor(path, self.own_paths):
-            return "piloop's file", ancestor
-        if ancestor := find_listed_ancestor(path, self.ignored_paths):
-            return "formerly ignored", ancestor
-        file = self.git.root / path
+            return Exclusion.SECRET, path
+        if path in self.own_paths or self.is_output_file(file):
+            return Exclusion.OUTPUT, path
+        for ancestor in list_ancestors(path):
+            if not self.ignored.isdisjoint([ancestor, get_file_identity(self.git.root / ancestor)]):
+                return Exclusion.IGNORED, ancestor
         if get_file_size(file) > MAX_COMMITTED_FILE_BYTES:
-            return "large", path
-        if file.is_file() and (
-            file.name == "nohup.out"
-            or file.stat()[1:3] in self.output_inodes
-            or re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20))
-        ):
-            return "piloop's file", path
+            is_in_lfs = self.git.run("check-attr filter --", path).endswith(": lfs")
+            return None if is_in_lfs else (Exclusion.LARGE, path)
         return None
 
-    def apply_exclusion(self, status: WorkTreeStatus, path: str, accepts_staged: bool) -> None:
-        """If the new file `path` is excluded, move it to `status.excluded`."""
-        baseline = self.baseline
-        exclusion = self.find_exclusion(path)
-        if not exclusion or path in baseline.user_staged:
-            return
-        kind, name = exclusion
-        code = status.changes.get(path, "A.")
-        if accepts_staged and "A" in code and path not in baseline.agent_staged:
-            baseline.user_staged.append(path)
-            baseline.excluded.pop(path, None)
-            return
-        # A file that was moved from a tracked path is not new.
-        may_be_moved = (
-            status.deleted_objects and kind != "generated" and (self.git.root / path).is_file()
+    def is_output_file(self, file: str) -> bool:
+        if file.endswith(".jsonl") and self.session_file:
+            return os.path.dirname(file) == os.path.dirname(os.path.realpath(self.session_file))
+        return os.path.isfile(file) and (
+            file.endswith("/nohup.out")
+            or os.stat(file)[1:3] in self.output_inodes
+            or bool(re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20)))
         )
-        if may_be_moved and self.git.run("hash-object --", path) in status.deleted_objects:
-            return
-        status.excluded[path] = code
-        status.changes.pop(path, None)
-        if self.options.commit and name not in baseline.excluded and name not in self.plan_paths:
-            baseline.excluded[name] = kind
-            log("warn", f"excluded from commits ({kind}): {name}")
-            if kind in REPORTED_EXCLUSIONS and not self.record.is_closed:
-                self.record.warnings.append(f"{name} was excluded ({kind})")
 
-    def classify_commits(self, head: str) -> tuple[list[str], list[str], list[str]]:
-        """Return all of the task's commits, those the agent created, and those the user did."""
-        commits = self.git.list_commits(self.baseline.base_commit or head, head)
-        reflog = self.git.run("log -g --date=unix", "--format=%H %gd %gs") if commits else ""
-        by_agent: list[str] = []
-        by_user: list[str] = []
-        for commit, timestamp, subject in re.findall(LOCAL_COMMIT_ENTRY, reflog):
-            is_in_call = any(
-                int(start) <= int(timestamp) <= end for start, end in self.baseline.commit_intervals
-            )
-            if commit in commits:
-                (by_agent if is_in_call or subject == "piloop" else by_user).append(commit)
-        return commits, by_agent, by_user
+    def list_moved_files(self, paths: list[str], deleted_objects: list[str]) -> list[str]:
+        """Return the `paths` that have the contents of a deleted tracked file."""
+        if not paths or not deleted_objects:
+            return []
+        sizes = set(self.git.read_object_sizes(*set(deleted_objects)).values()) - {"0"}
+        files = {path: self.git.root / path for path in paths}
+        paths = [path for path in paths if str(get_file_size(files[path])) in sizes]
+        paths = [path for path in paths if files[path].is_file()]
+        stdin = "".join(json.dumps(path, ensure_ascii=False) + "\n" for path in paths)
+        objects = self.git.run("hash-object --stdin-paths", stdin=stdin).split()
+        return [path for path, name in zip(paths, objects, strict=True) if name in deleted_objects]
 
-    def read_status(self, accepts_staged: bool = False) -> WorkTreeStatus:
-        """With `accepts_staged`, a file that was staged since the last call is the user's."""
-        git = self.git
-        status = git.read_status("--ignored=matching")
-        self.add_ignored_paths(status.ignored)
-        _, by_agent, by_user = self.classify_commits(status.head)
-        committed = set(git.list_added_paths(by_agent))
-        # A script of the agent's, or a call that a crash ended, may have made the other commits.
-        committed.update(filter(is_secret, git.list_added_paths(by_user)))
-        new_paths = committed.union(
-            path
+    def omit_large_data(self, status: WorkTreeStatus) -> None:
+        sizes = {
+            path: get_file_size(f"{self.git.root}/{path}")
             for path, code in status.changes.items()
-            # "D." with an existing file is the result of `git rm --cached`.
-            if code == UNTRACKED
-            or "A" in code
-            or (code == "D." and os.path.lexists(git.root / path))
-        )
-        for path in sorted(new_paths):
-            self.apply_exclusion(status, path, accepts_staged and path not in committed)
-        self.baseline.agent_staged = [path for path, code in status.excluded.items() if "A" in code]
-        status.committed_secrets = list(filter(is_secret, committed.intersection(status.excluded)))
+            if code == UNTRACKED and not re.search(GENERATED_PATH, path)
+        }
+        groups = list_oversized_groups(sizes)
+        for path in [*paths for paths in groups.values()]:
+            del status.changes[path]
+        if groups:
+            warn_once(f"checkpoints omit large untracked data: {format_items(sorted(groups))}")
+
+    def read_status(self) -> WorkTreeStatus:
+        git = self.git
+        status = git.read_status()
+        committed: list[str] = []
+        if not self.options.commit:
+            self.omit_large_data(status)
+        elif commits := git.list_agent_commits(self.state.base.head or status.head, status.head):
+            words = "show -z --no-show-signature --format= --name-only -M --diff-filter=A"
+            committed = git.list_values(words, *commits)
+        new_paths = set(committed)
+        for path, code in status.changes.items():
+            was_unstaged = code == "D." and os.path.lexists(git.root / path)  # `git rm --cached`.
+            if code == UNTRACKED or "A" in code or was_unstaged:
+                new_paths.add(path)
+        for path in sorted(new_paths.difference(self.state.allowed_paths)):
+            if exclusion := self.find_exclusion(path):
+                status.excluded[path] = exclusion
+        movable = [path for path in status.excluded if not re.search(GENERATED_PATH, path)]
+        for path in self.list_moved_files(movable, status.deleted_objects):
+            del status.excluded[path]
+        for path in status.excluded:
+            if "A" in status.changes.pop(path, "A.") or path in committed:
+                status.staged_exclusions.append(path)
+        status.committed_secrets = [
+            path for path in committed if path in status.excluded and is_secret(path)
+        ]
         # git would commit a nested repository as a link with no content.
         submodules = read_raw_text(git.root / ".gitmodules")
         for path in new_paths.difference(status.excluded):
             if os.path.lexists(f"{git.root}/{path}/.git") and f"path = {path}\n" not in submodules:
                 status.repositories.append(path)
-        for path in self.ignored_paths.intersection(status.repositories):  # `resume` accepted it.
+        for path in self.ignored.intersection(status.repositories):  # `resume` accepted it.
             status.repositories.remove(path)
             status.changes.pop(path, None)
-            self.baseline.excluded[path] = "nested repository"
+            status.excluded[path] = Exclusion.REPOSITORY, path
         return status
 
-    def find_obstacle(self, status: WorkTreeStatus) -> str:
+    def remember_ignored_files(self, status: WorkTreeStatus) -> None:
+        """Keep them excluded, even if the agent changes `.gitignore` or moves them."""
+        paths = {path for path in status.ignored if not re.search(GENERATED_PATH, path)}
+        paths.update(name for kind, name in status.excluded.values() if kind == Exclusion.IGNORED)
+        self.ignored = paths.union(entry for entry in self.ignored if not entry.startswith("/"))
+        for path in paths:
+            file = f"{self.git.root}/{path}"
+            contents = Path(file).rglob("*") if os.path.isdir(file) else []
+            self.ignored.add(get_file_identity(file))
+            self.ignored.update(map(get_file_identity, islice(contents, MAX_WATCHED_FILES)))
+        self.ignored.discard("")
+        self.directory.write(IGNORED_FILE, "\0".join(sorted(self.ignored)))
+
+    def protect_tree_from_gc(self, tree: str) -> None:
+        """The ref is shared, because a `git gc` in another work tree does not see private refs."""
+        self.git.run("update-ref", self.state.ref_prefix + tree, tree)
+
+    def delete_refs(self) -> None:
+        """`git gc` still keeps the trees for two weeks. Release 3.0 used the second prefix."""
+        if self.state.ref_prefix:
+            refs = self.git.list_refs(self.state.ref_prefix, "refs/worktree/piloop/")
+            self.git.run("update-ref --stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
+
+    def create_checkpoint(self) -> Checkpoint:
+        status = self.last_status = self.read_status()
+        self.state.ref_prefix = self.state.ref_prefix or f"refs/piloop/{get_path_hash()}/"
+        tree = self.git.write_tree(status)
+        if tree != status.head:
+            self.protect_tree_from_gc(tree)
+        stashes = list(self.git.list_stashes(status.branch))
+        has_work = self.has_uncommitted_work(status)
+        return Checkpoint(status.head, tree, has_work, stashes, status.staged_exclusions)
+
+    def has_uncommitted_work(self, status: WorkTreeStatus) -> bool:
+        return not self.own_paths.issuperset(status.changes)
+
+    def list_changes(self, old: str, new: str) -> TreeChanges:
+        """Compare two trees, except for the plan."""
+        changes = self.git.diff_trees(old, new)
+        return {path: changes[path] for path in changes if path not in self.plan_paths}
+
+    def list_lost_paths(
+        self, before: Checkpoint, after: Checkpoint, was_discarded: bool
+    ) -> list[str]:
+        """Return the files whose uncommitted changes in `before` are missing from `after`."""
+        changes = self.list_changes(before.tree, after.tree)
+        uncommitted = self.list_changes(before.head, before.tree)
+        candidates = changes.keys() & uncommitted.keys()
+        lost = set()
+        for path in candidates:
+            if changes[path].is_deletion:  # Or else it is now ignored, excluded or omitted.
+                file = self.git.root / path
+                if not file.is_file() and not file.is_symlink():
+                    lost.add(path)
+            elif changes[path].new == uncommitted[path].old:
+                lost.add(path)
+        if was_discarded and candidates:
+            from_head = self.git.count_changed_lines(before.head, after.tree)
+            from_checkpoint = self.git.count_changed_lines(before.tree, after.tree)
+            edited = [path for path in candidates if not changes[path].is_deletion]
+            lost.update(path for path in edited if from_head[path] < from_checkpoint[path])
+        if lost:
+            lost -= self.git.list_moved_paths(before.tree, after.tree)
+        return sorted(lost)
+
+    def describe_restore(self, tree: str, paths: list[str]) -> str:
+        """Return `paths` and, on a second line, the command that restores them from `tree`."""
+        words = ["git", "-C", str(self.git.root), "restore", f"--source={tree}"]
+        if len(paths) <= 20 and all(re.fullmatch(PLAIN_PATH, path) for path in paths):
+            words += ["--", *paths]
+        else:  # A line of output cannot hold these paths exactly.
+            text = "".join(f":(literal){path}\0" for path in paths)
+            name = f"paths-{zlib.crc32(os.fsencode(text)):x}"
+            self.directory.write(name, text)
+            file = os.path.abspath(f"{STATE_DIRECTORY}/{name}")
+            words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
+        return f"{format_items(paths)}\n{shlex.join(words)}"
+
+    def describe_stash(self, stash: str) -> str:
+        """Return "" if the entry has only the plan."""
+        git = self.git
+        name = git.list_stashes(self.last_status.branch)[stash]
+        head, _, *untracked = git.run("rev-parse", f"{stash}^@").split()
+        tree = git.overlay_tree(stash, git.diff_trees(git.empty_tree, "".join(untracked)))
+        paths = list(self.list_changes(head, tree))
+        return f"{name} has {self.describe_restore(tree, paths)}" if paths else ""
+
+    def pause(self) -> None:
+        if not self.state.pause.tree:  # Otherwise the resume did not get that far.
+            self.state.pause = self.create_checkpoint()
+
+    def resume(self, has_open_task: bool, accepts_commits: bool) -> None:
+        """Add the changes made during the pause to the base, so that they are not the task's."""
+        git = self.git
+        base, pause = self.state.base, self.state.pause
+        trees = filter(None, [base.head, base.tree, pause.tree, git.empty_tree])
+        if not has_open_task or "missing" in git.read_object_sizes(*set(trees)).values():
+            base = self.state.base = Checkpoint()
+        if pause.tree:
+            status = self.read_status()
+            self.state.allowed_paths += set(status.staged_exclusions) - {*pause.staged_exclusions}
+            if accepts_commits:
+                self.ignored.update(status.repositories)
+        if pause.tree and base.tree:
+            now = self.create_checkpoint()
+            self.remember_ignored_files(self.last_status)
+            old_head = base.head if accepts_commits else pause.head
+            edits = git.diff_trees(pause.tree, now.tree)
+            # A rollback could not separate two edits of one file, so it backs up both.
+            shared = git.diff_trees(base.tree, pause.tree) if self.options.commit else {}
+            changes = {path: edits[path] for path in edits if path not in shared}
+            base.tree = git.overlay_tree(base.tree, git.diff_trees(old_head, now.head) | changes)
+            self.protect_tree_from_gc(base.tree)
+            base.has_uncommitted_work = now.has_uncommitted_work
+            base.stashes += set(now.stashes) - set(pause.stashes)
+            was_rewritten = old_head != now.head and git.list_commits(now.head, base.head, "-1")
+            if old_head == base.head or was_rewritten:
+                base.head = now.head
+        self.state.pause = Checkpoint()
+
+
+class Committer:
+    """Without `--commit`, nothing is committed or rolled back. See `GitCommitter`."""
+
+    def validate(self, is_new: bool) -> None:
+        pass
+
+    def get_agent_environment(self) -> dict[str, str]:
+        return {}
+
+    def require_index_unlocked(self) -> None:
+        pass
+
+    def require_safe_state(self) -> None:
+        pass
+
+    def commit(self, record: IterationRecord) -> None:
+        pass
+
+    def recover_commit(self, record: IterationRecord) -> bool:
+        return True
+
+    def unstage_plan(self) -> None:
+        pass
+
+    def begin_review(self, checkpoint: Checkpoint) -> None:
+        pass
+
+    def roll_back_review(self, record: IterationRecord) -> None:
+        pass
+
+    def roll_back_task(self, record: IterationRecord) -> list[str]:
+        return []
+
+    def get_diff_base(self, base: Checkpoint) -> str:
+        return base.tree
+
+    def list_final_warnings(self) -> list[str]:
+        return []
+
+
+def add_git_setting(key: str, value: str) -> dict[str, str]:
+    """Return the variables that add a setting to those in piloop's environment."""
+    index = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    return {
+        "GIT_CONFIG_COUNT": str(index + 1),
+        f"GIT_CONFIG_KEY_{index}": key,
+        f"GIT_CONFIG_VALUE_{index}": value,
+    }
+
+
+def require_no_overwrite(git: GitRepository, changes: TreeChanges) -> None:
+    """Pause if undoing the deletions in `changes` would delete an ignored or excluded file."""
+    backed_up = {git.root / path for path in changes if not changes[path].is_deletion}
+    for path in [git.root / path for path in changes if changes[path].is_deletion]:
+        existing = next(filter(os.path.lexists, [path, *path.parents]))
+        for file in [existing, *(path.rglob("*") if existing == path else [])]:
+            if file not in backed_up and not file.is_dir(follow_symlinks=False):
+                target = f"{git.directory}/piloop-moved-{time.time_ns()}"
+                raise LoopExit(
+                    Status.BLOCKED,
+                    f"The rollback would delete {file}, which no backup has. Move it away.",
+                    f"git ignores or piloop excludes {file}.",
+                    repair_command=shlex.join(["mv", str(existing), target]),
+                )
+
+
+class GitCommitter(Committer):
+    """Commits accepted work, and moves all other work to backup branches."""
+
+    def __init__(self, tree: WorkTree, state: CommitState, save: Callable[[], None]) -> None:
+        self.tree = tree
+        self.git = tree.git
+        self.options = tree.options
+        self.state = state
+        self.save = save
+
+    def validate(self, is_new: bool) -> None:
+        """Raise unless git can commit, and a new loop's first commit would contain only work."""
+        git = self.git
+        if not try_lock(os.open(git.directory, os.O_RDONLY)):
+            raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
+        self.create_commit(git.empty_tree, git.empty_tree, "Test the identity and the key", True)
+        if not is_new:
+            return
+        self.require_index_unlocked()
+        self.tree.state.allowed_paths = self.tree.read_status().staged_exclusions
+        status = self.tree.read_status()
+        self.state.branch = status.branch
+        if is_within(git.get_relative_path("."), status.ignored):
+            raise UsageError("--commit would commit nothing: git ignores this directory.")
+        self.require_safe_state()
+        uncommitted = format_items(
+            path
+            for path, code in status.changes.items()
+            if path not in self.tree.own_paths
+            and (code != UNTRACKED or get_file_size(git.root / path))  # `tee` creates it empty.
+        )
+        if uncommitted:
+            raise UsageError(
+                f"--commit found uncommitted changes: {uncommitted}. Commit, stash or ignore them."
+            )
+
+    @cached_property
+    def agent_name(self) -> str:
+        return self.git.run("var GIT_COMMITTER_IDENT").rpartition(" <")[0] + COMMITTER_SUFFIX
+
+    def get_agent_environment(self) -> dict[str, str]:
+        """Mark the agent's commits, but not those in a repository that a test creates."""
+        file = str(self.git.directory / "piloop.gitconfig")
+        self.git.run("config --file", file, "committer.name", self.agent_name)
+        if name := os.environ.pop("GIT_COMMITTER_NAME", ""):  # It would override the file.
+            os.environ.update(add_git_setting("committer.name", name))
+        return add_git_setting(
+            f"includeIf.gitdir:{glob.escape(str(self.git.directory))}.path", file
+        )
+
+    def create_commit(self, tree: str, parent: str, message: str, may_sign: bool = False) -> str:
+        """Create a commit without hooks. It counts as the agent's, also after a crash."""
+        git = self.git
+        arguments = ["-C", str(git.root), "commit-tree", tree + "^{tree}"]
+        if parent != git.empty_tree:
+            arguments += ["-p", parent]
+        # `commit-tree` ignores commit.gpgsign.
+        if may_sign and git.run("config --bool --default=no commit.gpgsign") == "true":
+            arguments.append("-S")
+        return run_git(arguments, message, GIT_COMMITTER_NAME=self.agent_name)
+
+    def find_held_lock(self) -> str:
+        lock = self.git.directory / "index.lock"
+        return "" if reactor.wait_until(lambda: not lock.exists(), 10) else str(lock)
+
+    def require_index_unlocked(self) -> None:
+        if lock := self.find_held_lock():
+            summary = "git's index is locked. If no git command is running, delete the lock."
+            raise LoopExit(Status.BLOCKED, summary, lock, repair_command=shlex.join(["rm", lock]))
+
+    def find_unsafe_git_state(self, status: WorkTreeStatus) -> str:
         """Return why a commit or a rollback would lose or leak work, or ""."""
-        baseline = self.baseline
-        base = baseline.base_commit
-        if operation := self.git.find_unfinished_operation():
-            return f"a merge, rebase or cherry-pick is unfinished ({operation}); finish or abort it"
+        base = self.tree.state.base.head
+        if operations := format_items(self.git.list_unfinished_operations()):
+            return (
+                f"a merge, rebase or cherry-pick is unfinished ({operations}); finish or abort it"
+            )
         if status.unmerged:
             return f"resolve the unmerged paths and `git add` them: {format_items(status.unmerged)}"
-        if status.branch != baseline.branch and re.prefixmatch(UNSUITABLE_BRANCH, status.branch):
-            return f"HEAD is detached or on a backup branch; run `git switch {baseline.branch}`"
+        if status.branch != self.state.branch and re.prefixmatch(UNSUITABLE_BRANCH, status.branch):
+            return f"HEAD is detached or on a backup branch; run `git switch {self.state.branch}`"
         if base and self.git.list_commits(status.head, base, "-1"):
             return f"HEAD does not contain the accepted commit {base}; restore it"
         if secrets := format_items(status.committed_secrets):
             return f"a commit contains {secrets}; undo it with `git reset {base}`"
         if repositories := format_items(status.repositories):
             return f"a submodule or nested repository has changes: {repositories}"
-        if baseline.branch not in ("", status.branch):
+        return add_label("the index is locked by ", self.find_held_lock())
+
+    def require_safe_state(self) -> None:
+        """Pause unless git can commit and roll back."""
+        self.require_index_unlocked()
+        status = self.tree.read_status()
+        if problem := self.find_unsafe_git_state(status):
+            summary = f"git needs manual intervention: {problem}."
+            raise LoopExit(Status.BLOCKED, summary, problem, cause=Cause.GIT)
+        self.state.start_commit = self.state.start_commit or status.head
+        self.state.accepted_commit = self.state.accepted_commit or status.head
+        self.log_status(status)
+
+    def log_status(self, status: WorkTreeStatus, record: IterationRecord | None = None) -> None:
+        """Log a change of the branch, and each exclusion once."""
+        if self.state.branch not in ("", status.branch):
             log("warn", f"commits now go to the branch {status.branch}")
-        baseline.branch = status.branch
-        return ""
+        self.state.branch = status.branch
+        for kind, name in status.excluded.values():
+            if name not in self.state.excluded and name not in self.tree.plan_paths:
+                self.state.excluded[name] = kind
+                log("warn", f"excluded from commits ({kind}): {name}")
+                if record and kind not in UNREPORTED_EXCLUSIONS:
+                    record.warnings.append(f"{name} was excluded ({kind})")
 
-    def require_no_obstacle(self, status: WorkTreeStatus) -> None:
-        if obstacle := self.find_obstacle(status):
-            raise LoopExit("blocked", f"git needs manual intervention: {obstacle}.", cause="git")
+    def commit(self, record: IterationRecord) -> None:
+        """Commit the work tree with the repository's hooks, or raise a rejection."""
+        git = self.git
+        message = render_commit_message(record.summary, "" if self.options.goal else record.task)
+        # An automatic `git gc` would be terminated with the hooks' other processes.
+        command = ["git", "-C", str(git.root), "-c", "gc.auto=0", "-c", "maintenance.auto=false"]
+        command += "commit -q --allow-empty --cleanup=whitespace -F -".split()
+        was_repeated = False
+        for _ in range(20):
+            status = self.tree.read_status()
+            if problem := self.find_unsafe_git_state(status):
+                raise IterationError(Outcome.REJECTED, "git cannot commit", problem)
+            self.log_status(status, record)
+            if self.options.goal and not status.changes and not status.staged_exclusions:
+                return self.accept_commit(record, status.head)
+            staged_tree = git.stage_changes(status)
+            result = run_command(command, lambda: self.options.iteration_timeout, message)
+            if not result.has_failed:
+                return self.accept_commit(record, git.run("rev-parse HEAD"))
+            if wait_for_index_lock(result.output):
+                continue
+            log_lines("output", get_tail(result.output))
+            if result.exit_code == GIT_FATAL_EXIT_CODE:
+                break
+            # A formatter fails only once. So may a linter, but it creates only its cache.
+            changes = git.diff_trees(staged_tree, git.write_tree(self.tree.read_status()))
+            if was_repeated or all(change.is_addition for change in changes.values()):
+                raise IterationError(Outcome.REJECTED, f"a git hook {result}", output=result.output)
+            was_repeated = True
+        summary = "git commit failed, but not because of the changes. Can git sign?"
+        raise LoopExit(Status.BLOCKED, summary, f"git commit {result}; the log has its output.")
 
+    def recover_commit(self, record: IterationRecord) -> bool:
+        """Return whether the work was committed, even if git was interrupted afterwards."""
+        if not record.commit:
+            start = render_commit_message(record.summary).partition("\n")[0][:40]
+            head = self.git.read_status().head
+            base = self.tree.state.base.head or head
+            commits = self.git.list_commits(base, head, "-F", f"--grep={start}")
+            if own_commits := [commit for commit in commits if not commits[commit]]:
+                self.accept_commit(record, own_commits[0])
+        return bool(record.commit)
 
-def validate_work_tree(tree: WorkTree) -> None:
-    """Raise unless git can commit, and the first commit of a new loop would contain only work."""
-    git = tree.git
-    if not try_lock(os.open(git.directory, os.O_RDONLY)):
-        raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
-    git.commit_tree(git.empty_tree, git.empty_tree, "Test the identity and the key", sign=True)
-    if not tree.store.is_new:
-        return
-    status = tree.read_status(accepts_staged=True)
-    tree.baseline.branch = status.branch
-    if find_listed_ancestor(git.get_relative_path("."), status.ignored):
-        raise UsageError("--commit would commit nothing: git ignores this directory.")
-    tree.require_no_obstacle(status)
-    uncommitted = format_items(
-        path
-        for path, code in status.changes.items()
-        # `tee` creates its file empty.
-        if path not in tree.own_paths and (code != UNTRACKED or get_file_size(git.root / path))
-    )
-    if uncommitted:
-        raise UsageError(
-            f"--commit found uncommitted changes: {uncommitted}. Commit, stash or ignore them."
-        )
+    def accept_commit(self, record: IterationRecord, commit: str) -> None:
+        base = self.tree.state.base
+        if commit == base.head:  # An iteration of a goal has changed nothing.
+            return
+        record.commit = self.state.accepted_commit = commit
+        paths = self.tree.list_changes(base.head, commit)
+        log("commit", f"{commit[:7]} {format_items(paths) or 'no file changed'}")
+        earlier = self.git.diff_trees(base.head, base.tree)
+        if outside := format_items(path for path in paths if path in earlier):
+            record.warnings.append(f"the commit includes changes made outside the task: {outside}")
+            log("warn", record.warnings[-1])
 
+    def unstage_plan(self) -> None:
+        """Remove a done marker from the index, where the agent or a failed commit may leave it."""
+        changes = self.git.read_status().changes
+        paths = [path for path in self.tree.plan_paths if changes.get(path, ".")[0] not in ".?"]
+        if paths and not self.find_held_lock():
+            self.git.run("reset -q --", *paths)
 
-def set_baseline(tree: WorkTree) -> None:
-    """At the start of a task, record the commit and the tree that a rollback returns to."""
-    baseline = tree.baseline
-    if baseline.base_tree:
-        return
-    baseline.base_commit = ""
-    baseline.commit_intervals = []
-    status = tree.read_status(accepts_staged=True)
-    if tree.options.commit:
-        tree.require_no_obstacle(status)
-        baseline.start_commit = baseline.start_commit or status.head
-    baseline.base_commit = status.head
-    baseline.base_tree = tree.git.create_snapshot(status, "base")
+    def create_backup(self, changes: TreeChanges, parent: str, title: str) -> str:
+        git = self.git
+        refs = git.list_refs("refs/heads/")
+        # A ref cannot also be a directory.
+        prefix = "piloop-backup" if "refs/heads/piloop" in refs else "piloop"
+        words = re.findall("[a-z0-9]+", title.lower())
+        name = f"{prefix}/{'-'.join(words[:6])[:40] or 'task'}"
+        names = [name, *(f"{name}-{number + 2}" for number in range(len(refs)))]
+        branch = next(item for item in names if f"refs/heads/{item}" not in refs)
+        message = render_commit_message(f"Backup: {title}")
+        commit = self.create_commit(git.overlay_tree(parent, changes), parent, message)
+        git.run("update-ref", f"refs/heads/{branch}", commit, "")
+        self.state.backups[branch] = list(changes)
+        log("backup", f"{branch} has {format_items(changes)}")
+        return branch
 
+    def restore_tree(self, base: Checkpoint, record: IterationRecord) -> tuple[str, list[str]]:
+        """Back up the changes since `base` on `record.branch`, and then remove them.
 
-def pause_baseline(tree: WorkTree) -> None:
-    baseline = tree.baseline
-    if baseline.base_tree and not baseline.pause_tree:
-        status = tree.read_status()
-        baseline.pause_commit = status.head
-        baseline.pause_tree = tree.git.create_snapshot(status, "pause")
+        Commits stay, unless all are the agent's. Return the last commit that stays, and the paths
+        that could not be restored.
+        """
+        git = self.git
+        status = self.tree.read_status()
+        self.tree.remember_ignored_files(status)  # The rollback may remove a rule of `.gitignore`.
+        self.log_status(status, record)
+        current = git.stage_changes(status)
+        head = git.read_status().head  # After `current`, which may have the user's newest commit.
+        tip = base.head if all(git.list_commits(base.head, head, "--no-merges").values()) else head
+        target = git.overlay_tree(base.tree, git.diff_trees(base.head, tip))
+        reverse = self.tree.list_changes(current, target)
+        for path, (kind, _) in status.excluded.items():
+            if kind in UNREPORTED_EXCLUSIONS:  # Any other in `target` was tracked, and must return.
+                reverse.pop(path, None)
+        if not reverse:
+            return tip, []
+        target = git.overlay_tree(current, reverse)
+        changes = git.diff_trees(target, current)
+        branch = self.create_backup(changes, tip, record.task)
+        if not record.branch:  # After a crash, the first backup is the complete one.
+            record.branch = branch
+            record.files = sorted(changes)
+        self.save()
+        require_no_overwrite(git, changes)
+        # `read-tree` resets the permissions of a file, even if git's own mode for it is unchanged.
+        modified = [
+            git.root / path
+            for path, (old, new) in changes.items()
+            if old[:6] == new[:6] != "120000"
+        ]
+        modes = {file: file.stat().st_mode for file in modified}
+        git.run("update-index -q --refresh")
+        git.run("read-tree -m -u", current, target)  # This fails if a file has changed since.
+        for file, mode in modes.items():
+            file.chmod(mode)
+        return tip, list(self.tree.list_changes(target, git.write_tree(self.tree.read_status())))
 
+    def begin_review(self, checkpoint: Checkpoint) -> None:
+        self.state.review = checkpoint
 
-def resume_baseline(tree: WorkTree, accepts_commits: bool) -> None:
-    """Add the changes made during the pause to the baseline, so that no rollback has them."""
-    baseline = tree.baseline
-    git = tree.git
-    has_open_task = not tree.record.is_closed and tree.record.outcome != Outcome.COMPLETED
-    if accepts_commits:
-        tree.add_ignored_paths(tree.read_status().repositories)
-    is_missing = git.list_missing_objects(
-        baseline.base_commit, baseline.base_tree, baseline.pause_tree
-    )
-    if is_missing or not (has_open_task and baseline.base_commit):
-        baseline.base_tree = ""
-    elif baseline.pause_tree:
-        status = tree.read_status(accepts_staged=True)
-        old_head = baseline.base_commit if accepts_commits else baseline.pause_commit
-        changes = git.diff_trees(old_head, status.head)
-        edits = git.diff_trees(baseline.pause_tree, git.create_snapshot(status, "resume"))
-        # An edit of a file that the task has changed belongs to the task, like the rest of it.
-        for path in edits.keys() - git.diff_trees(baseline.base_tree, baseline.pause_tree):
-            changes[path] = edits[path]
-        baseline.base_tree = git.keep_tree("base", git.overlay_tree(baseline.base_tree, changes))
-        was_rewritten = old_head != status.head and git.list_commits(
-            status.head, baseline.base_commit, "-1"
-        )
-        if old_head == baseline.base_commit or was_rewritten:
-            baseline.base_commit = status.head
-    baseline.pause_tree = ""
-
-
-def commit_changes(tree: WorkTree, title: str, body: str) -> None:
-    """Commit the work tree with the repository's hooks, or raise a rejection."""
-    git = tree.git
-    message_file = git.directory / "COMMIT_EDITMSG"
-    # An automatic `git gc` would be terminated with the hooks' other processes.
-    words = (
-        "-c gc.auto=0 -c maintenance.auto=false commit -q --allow-empty --cleanup=whitespace -F -"
-    )
-    failed_hooks: list[str] = []
-    for _ in range(20):
-        status = tree.read_status()
-        if obstacle := tree.find_obstacle(status):
-            raise IterationError(Outcome.REJECTED, f"git cannot commit: {obstacle}")
-        if tree.options.goal and not status.changes:  # The changes are already committed.
-            return accept_commit(tree, status.head)
-        tree.record.commit_parent = status.head
-        tree.store.save()
-        git.stage_changes(status)
-        message_file.unlink(missing_ok=True)
-        command = ["git", "-C", str(git.root), *words.split()]
-        failure, output = run_command(
-            command, lambda: tree.options.iteration_timeout, render_commit_message(title, body)
-        )
-        if not failure:
-            return accept_commit(tree, git.run("rev-parse HEAD"))
-        if wait_for_index_lock(output):
-            continue
-        log_lines("commit", output)
-        # git writes the message file only after `pre-commit` has passed.
-        hook = "commit-msg" if message_file.exists() else "pre-commit"
-        if hook in failed_hooks or failure == "timed out":
-            if hook == "pre-commit":
-                raise IterationError(Outcome.REJECTED, f"the pre-commit hook {failure}", output)
-            break
-        failed_hooks.append(hook)  # A formatter fails only the first time.
-        if hook == "commit-msg":  # It may require Conventional Commits.
-            title = f"feat: {title[:1].lower()}{title[1:].rstrip('.')}"
-    raise LoopExit("blocked", "git commit failed, but not because of the changes. See the log.")
-
-
-def recover_commit(tree: WorkTree, title: str) -> None:
-    """Accept the last record's commit if git created it before it was interrupted."""
-    record = tree.record
-    if record.commit_parent and not record.commit:
-        pattern = "--grep=" + shorten_text(title, 30).rstrip("." + ELLIPSIS)
-        head = tree.git.read_status().head
-        for commit in tree.git.list_commits(record.commit_parent, head, "-i", "-F", pattern)[-1:]:
-            accept_commit(tree, commit)
-
-
-def accept_commit(tree: WorkTree, commit: str) -> None:
-    record = tree.record
-    baseline = tree.baseline
-    record.files = sorted(
-        tree.git.diff_trees(baseline.base_commit, commit).keys() - tree.plan_paths
-    )
-    log("commit", f"{commit[:7]} {format_items(record.files) or 'no file changed'}")
-    outside = tree.git.diff_trees(baseline.base_commit, baseline.base_tree or baseline.base_commit)
-    if paths := format_items(path for path in record.files if path in outside):
-        record.warnings.append(f"the commit includes changes made outside the task: {paths}")
-        log("warn", record.warnings[-1])
-    record.commit = baseline.base_commit = baseline.base_tree = commit
-    baseline.commit_intervals = []
-
-
-def unstage_plan(tree: WorkTree) -> None:
-    """Remove a done marker from the index, where the agent or a failed commit may have left it."""
-    if paths := tree.plan_paths.intersection(tree.read_status().changes):
-        tree.git.run("reset -q --", *paths)
-
-
-def create_backup(git: GitRepository, changes: TreeChanges, parent: str, title: str) -> str:
-    branches = git.run("for-each-ref --format=%(refname:lstrip=2) refs/heads").split()
-    prefix = "piloop-backup" if "piloop" in branches else "piloop"  # A ref cannot be a directory.
-    name = f"{prefix}/{'-'.join(re.findall('[a-z0-9]+', title.lower())[:6])[:40] or 'task'}"
-    names = [name, *(f"{name}-{number + 2}" for number in range(len(branches)))]
-    branch = next(item for item in names if item not in branches)
-    message = render_commit_message(f"Backup: {title}", "")
-    commit = git.commit_tree(git.overlay_tree(parent, changes), parent, message)
-    git.run("update-ref", f"refs/heads/{branch}", commit, "")
-    log("backup", f"{branch} has {format_items(changes)}")
-    return branch
-
-
-def require_no_overwrite(git: GitRepository, changes: TreeChanges) -> None:
-    """Pause if undoing the deletions in `changes` would delete an ignored or excluded file."""
-    for path in [git.root / path for path, entry in changes.items() if entry.startswith("0")]:
-        existing = next(filter(os.path.lexists, [path, *path.parents]))
-        for file in [existing, *(path.rglob("*") if existing == path else [])]:
-            is_backed_up = not changes.get(str(file.relative_to(git.root)), "0").startswith("0")
-            if not is_backed_up and not file.is_dir(follow_symlinks=False):
-                raise LoopExit(
-                    "blocked",
-                    f"The rollback would delete {file}, which no backup has. Move it away.",
-                    repair_command=shlex.join(
-                        ["mv", str(existing), f"{git.directory}/piloop-moved-{time.time_ns()}"]
-                    ),
-                )
-
-
-def restore_tree(
-    tree: WorkTree, status: WorkTreeStatus, target: str, parent: str, record: IterationRecord
-) -> None:
-    """Back up the differences from `target` in a child of `parent`, and then remove them."""
-    git = tree.git
-    git.stage_changes(status)
-    snapshot = git.run("write-tree")
-    reverse = git.diff_trees(snapshot, target)
-    for path in tree.plan_paths | (status.excluded.keys() & reverse):
-        # Any other excluded file in `target` was tracked, so it must not simply stay.
-        if path in tree.own_paths or re.search(GENERATED_PATH, path):
-            reverse.pop(path, None)
-    if not reverse:
-        return
-    target = git.overlay_tree(snapshot, reverse)
-    changes = git.diff_trees(target, snapshot)
-    branch = create_backup(git, changes, parent, record.task)
-    if not record.branch:  # After a crash, the first backup is the complete one.
-        record.branch = branch
-        record.files = sorted(changes)
-    tree.store.save()
-    require_no_overwrite(git, changes)
-    # `read-tree` resets the permissions of a file, even if git's own mode for it is unchanged.
-    modified = [
-        git.root / path for path in changes if changes[path][:6] == reverse[path][:6] != "120000"
-    ]
-    modes = {file: file.stat().st_mode for file in modified}
-    git.run("update-index -q --refresh")
-    git.run("read-tree -m -u", snapshot, target)  # This fails if a file has changed since.
-    for file, mode in modes.items():
-        file.chmod(mode)
-
-
-def roll_back_review(tree: WorkTree) -> None:
-    baseline = tree.baseline
-    if target := baseline.review_tree:
-        backup = IterationRecord(task=f"Review of {tree.record.task}")
-        status = tree.read_status()
-        if status.head not in tree.classify_commits(status.head)[1]:  # The user's commits stay.
-            target = tree.git.overlay_tree(
-                target, tree.git.diff_trees(baseline.review_commit, status.head)
-            )
-        restore_tree(tree, status, target, status.head, backup)
-        baseline.review_tree = ""
+    def roll_back_review(self, record: IterationRecord) -> None:
+        backup = IterationRecord(task=f"Review of {record.task}", warnings=record.warnings)
+        self.restore_tree(self.state.review, backup)
         if backup.branch:
-            tree.record.warnings.append(f"the reviewer's changes are on {backup.branch}")
+            record.warnings.append(f"the reviewer's changes are on {backup.branch}")
 
+    def roll_back_task(self, record: IterationRecord) -> list[str]:
+        """Return a description of each commit or change that stays although it is unverified."""
+        git = self.git
+        base = self.tree.state.base
+        self.require_safe_state()
+        tip, paths = self.restore_tree(base, record)
+        remaining = [f"still changed: {path}" for path in paths]
+        head = git.read_status().head
+        commits = git.list_commits(base.head, head, "--no-merges")
+        if not all(commits.values()):  # Including one that the user has just made.
+            tip = head
+        if tip == head and any(commits.values()):
+            remaining += [f"not reverted: {line}" for line in git.describe_commits(commits)]
+        # The branch gets the tree of `tip` again, but with the current plan if git tracks that.
+        changes = git.diff_trees(tip, git.run("write-tree"))
+        plan_changes = {path: changes[path] for path in changes if path in self.tree.plan_paths}
+        new_tree = git.overlay_tree(tip, plan_changes)
+        git.run("read-tree --reset", new_tree)
+        if git.diff_trees(head, new_tree):
+            body = join_paragraphs(record.marker.strip("[]"), add_label("Backup: ", record.branch))
+            message = render_commit_message(f"BLOCKED: {record.task}\n{body}")
+            old_head = "" if head == git.empty_tree else head
+            head = self.create_commit(new_tree, head, message, True)
+            git.run("update-ref -m", "commit: BLOCKED", "HEAD", head, old_head)
+        if not remaining:
+            self.state.accepted_commit = head
+        return remaining
 
-def roll_back_task(tree: WorkTree) -> None:
-    git = tree.git
-    record = tree.record
-    base = tree.baseline.base_commit
-    status = tree.read_status()
-    tree.require_no_obstacle(status)
-    commits, by_agent, by_user = tree.classify_commits(status.head)
-    tip = base if set(commits) == set(by_agent) else status.head
-    if tip == status.head and (by_agent or by_user):
-        tree.state.pending_pauses["commits"] = git.run("show -s --oneline", *commits).splitlines()
-    target = git.overlay_tree(tree.baseline.base_tree, git.diff_trees(base, tip))
-    restore_tree(tree, status, target, tip, record)
-    # The branch gets the tree of `tip` again, but with the current plan if git tracks that.
-    changes = git.diff_trees(tip, git.run("write-tree"))
-    new_tree = git.overlay_tree(
-        tip, {path: changes[path] for path in changes.keys() & tree.plan_paths}
-    )
-    git.run("read-tree --reset", new_tree)
-    if git.diff_trees(status.head, new_tree):
-        body = join_paragraphs(
-            record.marker.strip("[]"), record.branch and f"Backup: {record.branch}"
-        )
-        message = render_commit_message(f"BLOCKED: {record.task}", body)
-        commit = git.commit_tree(new_tree, status.head, message, sign=True)
-        old_head = "" if status.head == git.empty_tree else status.head
-        # After a crash, `classify_commits` recognizes this commit by its reflog entry.
-        git.run("update-ref -m", "commit: piloop", "HEAD", commit, old_head)
+    def get_diff_base(self, base: Checkpoint) -> str:
+        """Return what a review compares the work tree with."""
+        return self.state.start_commit if self.options.goal else base.head
 
-
-def save_uncommitted_paths(git: GitRepository, store: StateStore) -> None:
-    """Without `--commit`, record the changes of earlier tasks, which only the work tree has."""
-    status = git.read_status("--", os.getcwd())
-    if not store.state.record.is_closed:  # The task's own changes are the agent's to discard.
-        _, earlier = json.loads(store.read(UNCOMMITTED_FILE) or "[0, {}]")
-        status.changes = {path: status.changes[path] for path in status.changes.keys() & earlier}
-    store.write(UNCOMMITTED_FILE, json.dumps([status.head, status.changes]))
-
-
-def list_discarded_paths(git: GitRepository, store: StateStore) -> list[str]:
-    head, earlier = json.loads(store.read(UNCOMMITTED_FILE))
-    status = git.read_status("--", os.getcwd())
-    committed = git.list_committed_paths(git.list_commits(head, status.head))
-    discarded = []
-    for path in earlier.keys() - committed - {git.get_relative_path(store.state.options.plan)}:
-        if "D" in earlier[path]:
-            is_kept = path in status.changes
-        else:  # An untracked file also leaves the status when a new rule ignores it.
-            is_kept = os.path.lexists(git.root / path) and (
-                path in status.changes or earlier[path] == UNTRACKED
-            )
-        if not is_kept and not re.search(GENERATED_PATH, path):
-            discarded.append(path)
-    return sorted(discarded)
+    def list_final_warnings(self) -> list[str]:
+        git = self.git
+        state = self.state
+        refs = git.list_refs("refs/heads/")
+        warnings = [
+            f"the backup branch {branch} has {format_items(files)}"
+            for branch, files in state.backups.items()
+            if f"refs/heads/{branch}" in refs
+        ]
+        excluded = [
+            f"{name} ({kind})"
+            for name, kind in state.excluded.items()
+            if kind not in UNREPORTED_EXCLUSIONS and name not in self.tree.state.allowed_paths
+        ]
+        warnings.append(add_label("not committed: ", format_items(excluded)))
+        head = git.read_status().head
+        if commits := git.list_agent_commits(state.accepted_commit or head, head):
+            described = format_items(git.describe_commits(commits), "; ")
+            warnings.append(f"the branch has unverified commits of the agent: {described}")
+        return warnings
 
 
 # === Pi ===========================================================================================
@@ -3181,9 +4143,19 @@ export default function (pi) {
   const notify = (ctx, key, data) => ctx.ui.setStatus(key, JSON.stringify(data));
   const request = async (ctx, data) =>
     JSON.parse((await ctx.ui.input("piloop", JSON.stringify(data))) ?? "{}");
+  const toText = (value) => {
+    if (Array.isArray(value)) return value.map(toText).join("\\n");
+    return value && typeof value === "object" ? JSON.stringify(value) : value;
+  };
+  // Another extension, or a conversation that was continued in plain pi, can remove the tool.
+  const enableTool = () => {
+    const tools = pi.getActiveTools();
+    if (!tools.includes("loop_decision")) pi.setActiveTools([...tools, "loop_decision"]);
+  };
   const watchedCalls = new Set();
   const piTag = process.env.PILOOP_RUN;
   let run = {};
+  let promptOptions = {};
 
   pi.registerTool({
     name: "loop_decision",
@@ -3201,6 +4173,8 @@ export default function (pi) {
         note: { type: "string", description: "Only what later tasks must know" },
       },
     },
+    prepareArguments: (input) =>
+      Object.fromEntries(Object.entries(input).map(([key, value]) => [key, toText(value)])),
     async execute(_id, input, _signal, _onUpdate, ctx) {
       const { error } = await request(ctx, { event: "decision", input });
       if (error) throw new Error(error);
@@ -3215,33 +4189,37 @@ export default function (pi) {
   });
 
   pi.on("session_start", (_event, ctx) => {
-    // A conversation that was continued in plain pi records the tool as removed.
-    const tools = pi.getActiveTools();
-    if (!tools.includes("loop_decision")) pi.setActiveTools([...tools, "loop_decision"]);
+    enableTool();
     notify(ctx, "piloop-session", {
       version: VERSION,
       hasTool: pi.getActiveTools().includes("loop_decision"),
       isTrusted: ctx.isProjectTrusted(),
       defaultProvider: ctx.scopedModels?.length ? null : pi.getSettings?.().defaultProvider,
-      model: `${ctx.model?.provider ?? "unknown"}/${ctx.model?.id}`,
-      hasPrice: Boolean(ctx.model?.cost?.input || ctx.model?.cost?.output),
+      model: [`${ctx.model?.provider ?? "unknown"}/${ctx.model?.id}`, pi.getThinkingLevel()],
       file: ctx.sessionManager.getSessionFile() ?? "",
     });
   });
 
   pi.on("before_agent_start", async (event, ctx) => {
+    enableTool();
     run = await request(ctx, { event: "run" });
     // Providers cache the system prompt across sessions, but not the first message.
-    if (run.context) event.systemPromptOptions.sections.plan = run.context;
+    promptOptions = event.systemPromptOptions;
+    if (run.context) promptOptions.sections.plan = run.context;
     process.env.PILOOP_RUN = piTag + "agent-";
+  });
+  // An extension that replaces the system prompt drops the sections.
+  pi.on("agent_start", () => {
+    if (run.context && promptOptions.forceSystemPrompt?.includes(run.context) === false) {
+      promptOptions.forceSystemPrompt += `\\n\\n${run.context}`;
+    }
   });
   // The MCP servers of the next session must not count as processes of the agent.
   pi.on("session_shutdown", () => void (process.env.PILOOP_RUN = piTag));
 
   pi.on("before_provider_request", ({ payload }) => {
-    if (payload?.prompt_cache_key && run.cacheKey) {
-      return { ...payload, prompt_cache_key: run.cacheKey };
-    }
+    const key = ["prompt_cache_key", "promptCacheKey"].find((name) => payload?.[name]);
+    if (key && run.cacheKey) return { ...payload, [key]: run.cacheKey };
   });
 
   // Keep the iteration's prompt verbatim after a compaction.
@@ -3262,7 +4240,7 @@ export default function (pi) {
     const { block, timeout, watch } = await request(ctx, { event: "call", id, name, input });
     if (watch) watchedCalls.add(id);
     if (block) return { block, reason: "piloop is ending this iteration.", terminate: true };
-    if (name === "bash") input.timeout ||= timeout;
+    if (name === "bash") input.timeout = timeout;
   });
   pi.on("tool_execution_end", async ({ toolCallId: id }, ctx) => {
     if (watchedCalls.delete(id)) await request(ctx, { event: "call_end", id });
@@ -3274,8 +4252,12 @@ export default function (pi) {
 }
 """
 
+MAX_RPC_RECORD_BYTES = 64 * MB
+MAX_BASH_TIMEOUT_SECONDS = 2_000_000  # pi's limit.
+FALLBACK_AFTER_SECONDS = 60
 UNPARSED_EVENTS = b'{"type":"message_update"', b'{"type":"tool_execution_update"'
 DIALOG_METHODS = "select", "confirm", "input", "editor"
+OTHER_TOOL_NAME = r"(?<![^,\s])(?![+-]?loop_decision\b)[^,\s]+"
 REMINDER = "piloop has no valid decision. Finish the work, then call the loop_decision tool."
 RETRY_MESSAGE = "The model provider was unavailable. Continue where you stopped."
 
@@ -3284,9 +4266,7 @@ def build_pi_arguments(options: Options) -> list[str]:
     """Return the arguments that `options` pass to pi, with the decision tool always enabled."""
     values = {name: getattr(options, name) for name in list_options("forward")}
     for name in "tools", "exclude_tools":
-        values[name] = ",".join(
-            re.findall(r"(?<![^,\s])(?![+-]?loop_decision\b)[^,\s]+", values[name])
-        )
+        values[name] = ",".join(re.findall(OTHER_TOOL_NAME, values[name]))
     if options.tools and options.tools[0] not in "+-":
         values["tools"] += f",{DECISION_TOOL}"
     values["approve" if options.approve else "no_approve"] = options.approve is not None
@@ -3308,27 +4288,39 @@ def split_records(buffer: bytearray, data: bytes) -> list[bytes]:
     return [record for record in records if record and not record.startswith(UNPARSED_EVENTS)]
 
 
-class PiClient(Component):
+def parse_model(text: str) -> Model:
+    name, _, level = text.rpartition(":")
+    return Model(name, level) if re.fullmatch(THINKING_LEVELS, level) else Model(text)
+
+
+class PiClient:
     """One pi process at a time: its RPC protocol, its dialogs and its sessions."""
 
-    def __init__(self, store: StateStore, options: Options, role: str) -> None:
-        super().__init__(store)
-        self.arguments = build_pi_arguments(options)
+    def __init__(self, directory: StateDirectory, options: Options, role: str) -> None:
+        self.directory = directory
+        self.options = options
         self.role = role
+        self.arguments = build_pi_arguments(options)
+        self.environment: dict[str, str] = {}
         self.agent_tag = f"{reactor.run_tag}{role}-agent-"
         self.on_event: Callable[[Json], Json | None] = lambda _event: None
-        self.child: Any = None  # A ChildProcess, once started.
+        self.child: ChildProcess | None = None
         self.responses: dict[int, Json] = {}
         self.request_count = 0
-        self.last_output_at = 0.0
-        self.model = ""  # Of the first start. Without --model, pi rereads it for each session.
+        self.last_output_at = self.last_token_at = 0.0
+        self.default_model = Model()  # The one that pi starts with.
+        self.model = Model()  # The one that the session uses.
         self.session: Json = {}  # What the extension reported when the session started.
         self.is_session_used = False
         self.session_request = 0  # The id of a pending `new_session`.
 
     @property
     def is_running(self) -> bool:
-        return bool(self.child) and not self.child.has_exited()
+        return bool(self.child and not self.child.has_exited())
+
+    @property
+    def session_file(self) -> str:
+        return str(self.session.get("file", ""))
 
     def start(self, session_file: str = "") -> None:
         # A killed pi can leave a lock, on which the next one fails for 10 s or waits for 30 s.
@@ -3341,92 +4333,124 @@ class PiClient(Component):
                 if "ELOCKED" not in error.output or not retries_left:
                     raise
                 reactor.sleep(1)
-        self.model = self.model or self.session.get("model", "")
+        self.default_model = self.model
 
     def spawn(self, session_file: str) -> None:
         self.close()
-        self.store.write("extension.js", EXTENSION)
-        arguments = ["--mode", "rpc", "-e", os.path.abspath(".piloop/extension.js")]
-        if model := self.model or self.state.model:
-            arguments += ["--model", model]
-        arguments += self.arguments
-        if session_file:
-            arguments += ["--session", session_file]
+        self.directory.write("extension.js", EXTENSION)
+        arguments = [
+            "--mode",
+            "rpc",
+            "-e",
+            os.path.abspath(".piloop/extension.js"),
+            *self.arguments,
+        ]
+        name, thinking = self.default_model
+        for flag, value in ("--model", name), ("--thinking", thinking), ("--session", session_file):
+            if value:
+                arguments += [flag, value]
         self.session = {}
-        self.is_session_used = False
         self.session_request = 0
         try:
             command = [*map(os.path.expanduser, shlex.split(self.options.pi_bin)), *arguments]
-            self.child = ChildProcess(command, self.role, partial(self.read_records, bytearray()))
+            on_stdout = partial(self.read_records, bytearray())
+            self.child = ChildProcess(command, self.role, self.environment, on_stdout)
         except (OSError, ValueError) as error:
-            reason = f"cannot execute --pi-bin ({error}). To install pi, run {INSTALL_PI}"
-            raise IterationError(Outcome.ERROR, reason) from error
+            detail = f"{error}. To install pi, run {INSTALL_PI}"
+            raise IterationError(Outcome.ERROR, "cannot execute --pi-bin", detail) from error
 
     def close(self, grace: float = 5) -> None:
         """Close stdin first: a signal during an OAuth refresh can log the user out."""
         if self.child:
             self.child.write(close=True)
             reactor.wait_until(self.child.has_exited, grace)
-            self.child.terminate()
+            terminate_processes(self.child.tag)
 
-    def write_record(self, **record: Any) -> None:
+    def write_record(self, record: Json) -> None:
         text = serialize(record)
         if self.options.debug:
             log("rpc", f"> {text}")
+        assert self.child
         self.child.write(text.encode())
 
-    def send(self, command: str, **arguments: Any) -> int:
+    def send(self, command: str, **arguments: str) -> int:
         self.request_count += 1
-        self.write_record(type=command, id=self.request_count, **arguments)
+        self.write_record({"type": command, "id": self.request_count, **arguments})
         return self.request_count
 
-    def require_running(self) -> None:
-        if not self.is_running:
-            self.close()
-            raise IterationError(
-                Outcome.ERROR, f"pi {self.child.describe_exit()}", self.child.output.strip()
-            )
+    def raise_failure(self) -> NoReturn:
+        """Terminate a pi that has exited or does not respond, and end the iteration."""
+        assert self.child
+        code = self.child.process.returncode
+        self.close(grace=0)
+        if code is None:
+            reason = "pi did not respond within --abort-grace"
+        elif code < 0:
+            reason = f"pi was killed by signal {-code}"
+        elif code:
+            reason = f"pi exited with code {code}"
+        else:
+            reason = "pi exited, as it does if an extension opens a dialog at start-up"
+        raise IterationError(Outcome.ERROR, reason, output=get_tail(self.child.get_output()))
 
     def wait_for_response(
         self, request_id: int, min_timeout: float = 0, interruptible: bool = True
     ) -> Json:
         timeout = max(self.options.abort_grace, min_timeout)
-        if not reactor.wait_until(
+        reactor.wait_until(
             lambda: not self.is_running or request_id in self.responses, timeout, interruptible
-        ):
-            self.close(grace=0)
-            raise IterationError(
-                Outcome.ERROR, "pi did not respond within --abort-grace", self.child.output
-            )
+        )
         if request_id not in self.responses:
-            self.require_running()
+            self.raise_failure()
         return self.responses.pop(request_id)
 
-    def request(self, command: str, interruptible: bool = True, **arguments: Any) -> Json:
-        return self.wait_for_response(self.send(command, **arguments), 0, interruptible)
+    def request(self, command: str, **arguments: str) -> Json:
+        return self.wait_for_response(self.send(command, **arguments))
 
     def request_new_session(self) -> None:
         """Let pi create the next session while piloop does other work."""
-        if self.is_session_used and self.is_running:
-            self.store.flush()  # pi reloads the extension, which the agent may have deleted.
-            self.session = {}
-            self.is_session_used = False
+        if self.is_session_used and self.is_running and not self.session_request:
+            self.directory.flush()  # pi reloads the extension, which the agent may have deleted.
             self.session_request = self.send("new_session")
+
+    def wait_for_session(self) -> None:
+        if self.session_request and self.is_running:
+            self.wait_for_response(self.session_request, min_timeout=10)
+        self.session_request = 0
+        self.responses.clear()
 
     def open_new_session(self, name: str) -> None:
         self.request_new_session()
-        if self.session_request and self.is_running:
-            self.wait_for_response(self.session_request, min_timeout=10)
-        # If an extension vetoed `new_session`, no session was reported.
-        if not self.is_running or self.session.get("model") != self.model:
+        self.wait_for_session()
+        if not self.is_running or self.is_session_used:  # An extension can veto `new_session`.
             self.start()
-        self.session_request = 0
-        self.is_session_used = True
-        self.responses.clear()
         self.send("set_session_name", name=shorten_text(name, 100))
 
+    def continue_session(self, file: str) -> None:
+        """Return to the session `file`, also if `request_new_session` has left it."""
+        self.wait_for_session()
+        if self.is_running and file not in ("", self.session_file):
+            self.wait_for_response(self.send("switch_session", sessionPath=file), min_timeout=10)
+        if not self.is_running or file not in ("", self.session_file):
+            self.start(file)
+
+    def set_model(self, model: Model) -> None:
+        if model == self.model:
+            return
+        provider, _, model_id = model.name.partition("/")
+        response = self.request("set_model", provider=provider, modelId=model_id)
+        if not response.get("success"):
+            self.close()  # A new pi starts with `default_model`, even if it does not list it.
+            raise IterationError(
+                Outcome.ERROR, f"pi cannot use {model}", str(response.get("error"))
+            )
+        self.request("set_thinking_level", level=model.thinking)  # `set_model` resets it.
+        self.model = model
+
     def read_records(self, buffer: bytearray, data: bytes) -> None:
-        self.last_output_at = reactor.clock
+        self.last_output_at = reactor.update_clock()
+        if UNPARSED_EVENTS[0] in data:
+            self.last_token_at = reactor.clock
         for line in split_records(buffer, data):
             text = line.decode(errors="replace")
             if self.options.debug:
@@ -3438,27 +4462,38 @@ class PiClient(Component):
                 log_verbose("stdout", text[:KB])
 
     def handle_record(self, record: Json) -> None:
-        answer = None
         match record:
             case {"type": "response", "id": int(request_id)}:
                 self.responses[request_id] = record
             case {"statusKey": "piloop-session", "statusText": text}:
                 self.session = json.loads(text)
+                self.model = Model(*self.session["model"])
+                self.is_session_used = False
             case {"statusKey": "piloop", "statusText": text}:
                 self.on_event(json.loads(text))
-            case {"method": "input", "title": "piloop", "placeholder": text}:
-                answer = {"value": json.dumps(self.on_event(json.loads(text)) or {})}
             case {"method": method} if method in DIALOG_METHODS:
-                policy = self.options.dialog_policy
-                answer = answer_dialog(policy, method, record.get("options", []))
-                question = shorten_text(f"{record.get('title')} {record.get('message', '')}")
-                log("DIALOG", f'"{question}" {json.dumps(answer)} (--dialog-policy {policy})')
+                answer: Json = {"cancelled": True}
+                try:
+                    answer = self.choose_answer(record)
+                finally:  # pi waits for a reply, whatever went wrong here.
+                    self.write_record(
+                        {"type": "extension_ui_response", "id": record["id"]} | answer
+                    )
             case {"method": "notify", "message": text} | {"type": "extension_error", "error": text}:
                 log("notify", shorten_text(text))
+            case {"statusText": text}:
+                log_verbose("status", text)
             case _:
                 self.on_event(record)
-        if answer:
-            self.write_record(type="extension_ui_response", id=record["id"], **answer)
+
+    def choose_answer(self, dialog: Json) -> Json:
+        if dialog.get("title") == "piloop":
+            return {"value": json.dumps(self.on_event(json.loads(dialog["placeholder"])) or {})}
+        policy = self.options.dialog_policy
+        answer = answer_dialog(policy, dialog["method"], dialog.get("options", []))
+        question = shorten_text(f"{dialog.get('title')} {dialog.get('message', '')}")
+        log("DIALOG", f'"{question}" {json.dumps(answer)} (--dialog-policy {policy})')
+        return answer
 
 
 def get_message_text(message: Json, kind: str = "text") -> str:
@@ -3470,48 +4505,68 @@ def describe_tool_call(name: str, arguments: Json) -> str:
     return f"{name} {arguments.get('command') or arguments.get('path') or json.dumps(arguments)}"
 
 
-class AgentRun(Component):
+class Role(StrEnum):
+    TASK = "task"
+    GOAL = "goal"
+    REVIEW = "review"
+
+
+class Prompt(NamedTuple):
+    """What the model must keep after a compaction."""
+
+    role: Role
+    text: str
+    context: str = ""  # For the system prompt.
+    guard: PlanGuard | None = None
+
+
+class Outage:
+    """The provider errors since the last reply."""
+
+    def __init__(self, started_at: float) -> None:
+        self.started_at = started_at
+        self.failure_counts: Counter[Model] = Counter()
+        self.retry_times: dict[Model, float] = {}  # Infinity if the model is not retried.
+
+    def is_long(self, error: ProviderError) -> bool:
+        return max(error.delay, time.time() - self.started_at) > FALLBACK_AFTER_SECONDS
+
+
+class AgentRun:
     """One prompt with its reminder and retries. It records pi's events, and never waits."""
 
-    is_review = False
-    started_at = 0.0  # On the reactor's clock; provider retry delays move it forward.
     decision: Decision | None = None
     failure: Exception | None = None  # Ends the run at the next wait.
+    error: ProviderError | None = None  # Of the last reply.
+    outage: Outage | None = None
+    request_started_at: float | None = None  # While the model's reply is pending.
     reminder_count = 0
+    truncated_count = 0  # Of consecutive replies that were cut at the model's output limit.
     has_worked = False
     has_started = False
     has_settled = False
+    has_reply = False
     has_failed_call = False  # In the current message, whose calls run in parallel.
-    error_message: str | None = None  # Of the last reply; None before the first.
     is_retryable = False
-    provider_failure_count = 0
+    is_retrying = False  # pi is waiting before a retry of its own.
 
-    def __init__(
-        self, store: StateStore, prompt: str, context: str = "", guard: PlanGuard | None = None
-    ) -> None:
-        super().__init__(store)
+    def __init__(self, controller: Controller, record: IterationRecord, prompt: Prompt) -> None:
+        self.controller = controller
+        self.options = controller.options
+        self.record = record
         self.prompt = prompt
-        self.context = context  # For the system prompt.
-        self.guard = guard
+        self.started_at = reactor.update_clock()  # Time that does not count moves it forward.
+        self.pending_notes = [] if prompt.role == Role.REVIEW else controller.pending_notes
         self.sent_notes: list[str] = []
         self.visible_notes: list[str] = []  # The next reply follows these.
         self.running_calls: dict[str, tuple[str, Json, float]] = {}
         self.repetition = RepetitionDetector()
 
-    @property
-    def is_conversation(self) -> bool:
-        """Whether the session continues in the next iteration."""
-        return bool(self.options.goal) and not self.is_review
-
     def take_notes(self) -> str:
         """Return the text of the pending notes that this run has not sent yet."""
-        notes = [
-            note
-            for note in self.state.pending_notes
-            if note not in self.sent_notes and not self.is_review
-        ]
+        notes = [note for note in self.pending_notes if note not in self.sent_notes]
         self.sent_notes += notes
-        return format_list("Notes from the user:", notes)
+        return render_user_notes([], notes)
 
     def handle_event(self, event: Json) -> Json | None:
         try:
@@ -3523,34 +4578,47 @@ class AgentRun(Component):
         return {"block": True}
 
     def answer_extension(self, event: Json) -> Json | None:
+        prompt = self.prompt
+        is_goal = prompt.role == Role.GOAL
         match event:
             case {"event": "run"}:
-                cache_key = f"piloop-{self.state.started_at}"
-                return {"prompt": self.prompt, "context": self.context, "cacheKey": cache_key}
+                cache_key = f"piloop-{self.controller.state.started_at}"
+                return {"prompt": prompt.text, "context": prompt.context, "cacheKey": cache_key}
             case {"event": "decision", "input": arguments}:
-                needs_work = not (self.has_worked or self.is_conversation)
-                needs_delay = self.is_conversation and not self.options.every
-                if error := validate_decision(arguments, needs_work, needs_delay):
+                has_worked = self.has_worked or self.record.retry in SAME_SESSION_RETRIES
+                needs_work = not self.has_worked if prompt.role == Role.REVIEW else not has_worked
+                needs_delay = is_goal and not self.options.every
+                try:
+                    decision = parse_decision(arguments, needs_work and not is_goal, needs_delay)
+                except ValueError as error:
                     return {"error": f"Invalid decision: {error}."}
-                if not self.has_failed_call:
-                    self.decision = deserialize(Decision(), arguments)
+                self.decision = None if self.has_failed_call else decision
             case {"event": "compact"}:
-                return {"cancel": bool(self.decision) and not self.is_conversation}
+                return {"cancel": bool(self.decision) and not is_goal}
             case {"event": "call", "id": call_id, "name": name, "input": arguments}:
-                call = describe_tool_call(name, arguments)
-                if re.search(GIT_DISCARD_COMMAND, call):
-                    self.record.ran_git_discard = True
-                    self.store.save()
-                return {
-                    "block": bool(self.failure),
-                    "timeout": min(self.options.iteration_timeout / 2, 2_000_000),  # pi's maximum.
-                    "watch": self.guard and name != "read" and self.guard.begin_call(call_id, call),
-                }
-            case {"event": "call_end", "id": call_id} if self.guard:
-                self.guard.end_calls(call_id)
+                return self.begin_call(call_id, name, arguments)
+            case {"event": "call_end", "id": call_id} if prompt.guard:
+                prompt.guard.end_calls(call_id)
             case {"event": "retryable"}:
                 self.is_retryable = True
         return None
+
+    def begin_call(self, call_id: str, name: str, arguments: Json) -> Json:
+        call = describe_tool_call(name, arguments)
+        if name == "write" and not os.path.lexists(arguments["path"]):
+            self.record.created_paths.append(arguments["path"])
+        if re.search(GIT_DISCARD_COMMAND, call):
+            self.record.ran_git_discard = True
+            self.controller.store.save()
+        timeout = arguments.get("timeout") or math.inf
+        if not 0 < timeout <= self.options.iteration_timeout:  # Models often pass milliseconds.
+            timeout = self.options.iteration_timeout / 2
+        guard = self.prompt.guard
+        return {
+            "block": bool(self.failure),
+            "timeout": min(timeout, MAX_BASH_TIMEOUT_SECONDS),
+            "watch": bool(guard and name != "read" and guard.begin_call(call_id, call)),
+        }
 
     def record_event(self, event: Json) -> None:
         match event:
@@ -3558,6 +4626,9 @@ class AgentRun(Component):
                 self.has_started = True
             case {"type": "agent_settled"}:
                 self.has_settled = self.has_started
+            case {"type": "turn_start"}:
+                self.request_started_at = reactor.clock
+                self.is_retrying = False
             case {"type": "message_end", "message": message}:
                 self.record_usage(message)
                 self.record_message(message)
@@ -3572,24 +4643,33 @@ class AgentRun(Component):
                 self.repetition = RepetitionDetector()
                 self.record_usage(result)
                 log("compact", "pi compacted the conversation")
-            case {"type": "compaction_end", "errorMessage": str(text)} if self.error_message:
-                self.error_message = text  # The compaction was to recover from that error.
+            case {"type": "compaction_end", "errorMessage": str(text)} if self.error:
+                self.record_error(text)  # The compaction was to recover from the earlier error.
             case {"type": "entry_appended", "entry": {"type": "usage"} as entry}:
                 self.record_usage(entry)
             case {"type": "auto_retry_start", "delayMs": delay}:
                 self.started_at += delay / 1000
+                self.is_retrying = True
                 log("retry", shorten_text(event["errorMessage"]))
 
     def record_usage(self, source: Json) -> None:
-        if usage := source.get("usage"):
-            tokens = sum(
-                usage.get(key, 0) for key in ("input", "output", "cacheRead", "cacheWrite")
-            )
-            cost = usage.get("cost", {}).get("total", 0)
-            if 0 <= tokens < 1e12 and 0 <= cost < 1e12:
-                for total in self.state, self.record:
-                    total.tokens += int(tokens)
-                    total.cost += cost
+        usage = source.get("usage") or {}
+        tokens = sum(usage.get(key, 0) for key in ("input", "output", "cacheRead", "cacheWrite"))
+        cost = usage.get("cost", {}).get("total", 0)
+        if 0 <= tokens < 1e12 and 0 <= cost < 1e12:
+            self.controller.add_usage(int(tokens), cost)
+        if self.options.max_cost and source.get("role") == "assistant" and tokens and not cost:
+            model = source.get("model")
+            warn_once(f"{model} reports no price, so --max-cost has no effect; use --max-tokens")
+
+    def record_error(self, message: str) -> None:
+        """The time of a failed request belongs to the outage, not to the iteration."""
+        seconds = reactor.clock - (self.request_started_at or reactor.clock)
+        self.started_at += seconds
+        self.outage = self.outage or Outage(time.time() - seconds)
+        self.error = classify_provider_error(message, time.time(), self.is_retryable)
+        self.request_started_at = None
+        self.is_retryable = False
 
     def record_message(self, message: Json) -> None:
         text = get_message_text(message)
@@ -3599,24 +4679,27 @@ class AgentRun(Component):
             self.decision = None
         if message["role"] != "assistant":
             return
-        self.has_failed_call = False
+        self.has_reply = True
         log_verbose("think", get_message_text(message, "thinking"))
         if text.strip():
             log("agent", shorten_text(text))
         if message["stopReason"] in ("error", "aborted"):
-            self.error_message = str(message.get("errorMessage") or "The request was aborted.")
+            error_message = str(message.get("errorMessage") or "The request was aborted.")
+            self.record_error(error_message)
+            if re.search(REFUSAL, message.get("rawStopReason", "")):  # Its text can be anything.
+                self.error = ProviderError(ErrorCategory.REQUEST, 0, error_message)
             return
-        self.error_message = ""
-        self.is_retryable = False
-        self.provider_failure_count = 0
-        for note in [note for note in self.state.pending_notes if note in self.visible_notes]:
-            self.state.pending_notes.remove(note)
+        self.error = self.outage = self.request_started_at = None
+        self.has_failed_call = False
+        self.truncated_count = self.truncated_count + 1 if message["stopReason"] == "length" else 0
+        for note in [note for note in self.pending_notes if note in self.visible_notes]:
+            self.pending_notes.remove(note)
             self.record.user_notes.append(note)
             log("note", f"delivered: {shorten_text(note)}")
         self.sent_notes = [note for note in self.sent_notes if note not in self.visible_notes]
         self.visible_notes = []
         if {part["name"] for part in message["content"] if "name" in part} != {DECISION_TOOL}:
-            enforce_usage_limits(self.state)
+            self.controller.enforce_usage_limits()
 
     def record_result(self, event: Json) -> None:
         name, is_error = event["toolName"], event["isError"]
@@ -3627,120 +4710,177 @@ class AgentRun(Component):
             self.has_failed_call |= name != DECISION_TOOL
         if name != DECISION_TOOL:
             call, arguments, started_at = self.running_calls.pop(event["toolCallId"])
-            if re.search(GIT_COMMIT_COMMAND, call):
-                self.state.git.commit_intervals.append([started_at, time.time()])
-                self.store.save()
-            changed_files = name in ("edit", "write") and not is_error
+            is_edit = name in ("edit", "write") and not is_error
             seconds = time.time() - started_at
-            if self.repetition.add_call(f"{call} {arguments}", text, seconds, changed_files):
-                reason = f"the agent kept repeating tool calls: {shorten_text(call)}"
-                raise IterationError(Outcome.REPETITION, reason)
+            if self.repetition.add_call(f"{call} {arguments}", text, seconds, is_edit):
+                reason = "the agent kept repeating tool calls"
+                detail = shorten_text(call)
+                raise IterationError(Outcome.REPETITION, reason, detail, origin=Origin.AGENT)
         elif is_error:
             self.count_reminder(text)
 
     def count_reminder(self, problem: str) -> None:
         """A validation error serves as the reminder, and there is only one."""
-        self.reminder_count += 1
+        if self.truncated_count == 1:
+            problem = "the reply was cut at the model's output limit"
+        else:
+            self.reminder_count += 1
         if self.reminder_count > 1:
-            raise IterationError(Outcome.NO_DECISION, f"no valid decision: {shorten_text(problem)}")
-        enforce_usage_limits(self.state)
+            log("invalid", shorten_text(problem))
+            raise IterationError(Outcome.NO_DECISION, "no valid decision after a reminder")
+        self.controller.enforce_usage_limits()
         log("remind", shorten_text(problem))
 
 
-@dataclass(eq=False, repr=False)
+class ModelSelector:
+    """Remembers which models are unavailable, and which model stands in for another."""
+
+    def __init__(self) -> None:
+        self.fallback: Model | None = None
+        self.unavailable_until: dict[str, float] = {}  # By name: all levels share one quota.
+
+    def list_models(self, default: Model, is_escalated: bool) -> list[Model]:
+        """Return the preferred model, and the one that can stand in for it."""
+        if not self.fallback:
+            return [default]
+        models = [self.fallback, default] if is_escalated else [default, self.fallback]
+        return models[:1] if default.name == self.fallback.name else models
+
+    def choose_model(self, models: list[Model]) -> Model:
+        now = time.time()
+        return min(models, key=lambda model: max(now, self.unavailable_until.get(model.name, 0)))
+
+
 class AgentRunner:
     """Runs a prompt to its decision: the reminder, provider retries and the watchdog."""
 
-    controller: Controller
-    client: PiClient
-    run: AgentRun
+    def __init__(self, controller: Controller, client: PiClient, selector: ModelSelector) -> None:
+        self.controller = controller
+        self.options = controller.options
+        self.client = client
+        self.selector = selector
 
-    def run_prompt(self, infer_decision: Callable[[], Decision | None] = lambda: None) -> Decision:
+    def run_prompt(
+        self,
+        run: AgentRun,
+        message: str,
+        is_escalated: bool = False,
+        infer_decision: Callable[[], Decision | None] = lambda: None,
+    ) -> Decision:
         """Return the agent's decision, or raise IterationError or LoopExit with pi idle."""
-        run = self.run
-        self.client.on_event = run.handle_event
-        run.started_at = reactor.update_clock()
-        if not run.is_conversation:  # A goal's notes are sent once, also after a compaction.
-            run.prompt = join_paragraphs(run.prompt, run.take_notes())
-        message = run.prompt
+        client = self.client
+        client.on_event = run.handle_event
+        client.is_session_used = True
+        models = self.selector.list_models(client.default_model, is_escalated)
+        self.switch_model(run, models[0], self.selector.choose_model(models))
         while True:
             message = join_paragraphs(message, run.take_notes())
-            was_accepted = self.send_message(message)
-            if run.error_message:
-                if not run.provider_failure_count:
-                    outage_started_at = time.time()
-                self.wait_for_provider(run.error_message, time.time() - outage_started_at)
+            was_accepted = self.send_message(run, message)
+            if run.error:
+                self.recover_from_error(run, run.error, models)
                 message = RETRY_MESSAGE if was_accepted else message
-            elif decision := run.decision or infer_decision():
+                continue
+            self.selector.unavailable_until.pop(client.model.name, None)
+            if decision := run.decision or infer_decision():
                 return decision
-            else:
-                run.count_reminder("the reply had no call of loop_decision")
-                message = REMINDER
+            run.count_reminder("the reply had no call of loop_decision")
+            message = REMINDER
 
-    def send_message(self, text: str) -> bool:
+    def switch_model(self, run: AgentRun, old: Model, new: Model) -> None:
+        if new != old:
+            text = f"{new} stands in, because {old} is unavailable"
+            log("model", text)
+            run.record.warnings.append(text)
+        self.client.set_model(new)
+
+    def send_message(self, run: AgentRun, text: str) -> bool:
         """Send `text` and wait until pi is idle. Return whether pi accepted it."""
-        run = self.run
         client = self.client
         self.controller.raise_interrupt()
-        enforce_usage_limits(run.state)
-        run.has_started = run.has_settled = False
-        run.error_message = None
+        self.controller.enforce_usage_limits()
+        run.has_started = run.has_settled = run.has_reply = run.is_retrying = False
+        run.error = None
         # pi parses a message that starts with "/" as a command.
-        request_id = client.send("prompt", message=re.sub("^/", " /", text))
+        request_id = client.send("prompt", message=f" {text}" if text.startswith("/") else text)
         try:
-            self.watch_run(request_id)
-        except BaseException:
+            self.watch_run(run, request_id)
+        except BaseException as error:
+            # On SIGTERM, pi first makes the running call fail.
+            was_in_call = run.running_calls or run.has_failed_call
+            if isinstance(error, IterationError) and error.outcome == Outcome.ERROR and was_in_call:
+                error.outcome = Outcome.CRASHED
             self.abort_run(request_id)
             raise
         response = client.responses.pop(request_id)
         if not response.get("success"):
-            run.error_message = str(response.get("error"))
+            run.record_error(str(response.get("error")))
             return False
         if run.sent_notes != run.visible_notes:  # The others are sent with the next message.
             client.request("clear_queue")
             run.sent_notes = run.visible_notes.copy()
-        if run.error_message is None:
+        if not run.has_reply:
             raise IterationError(Outcome.ERROR, "pi accepted the prompt, but called no model")
         return True
 
-    def watch_run(self, request_id: int) -> None:
-        run = self.run
+    def watch_run(self, run: AgentRun, request_id: int) -> None:
         client = self.client
-        options = run.options
-
-        def is_over() -> bool:
-            file = client.session.get("file", "")
-            if file not in run.record.sessions and os.path.exists(file):  # After the first reply.
-                run.record.sessions.append(file)
-                run.state.session = run.state.session if run.is_review else file
-            client.require_running()
-            if run.failure:
-                raise run.failure
-            if reactor.clock - run.started_at > options.iteration_timeout:
-                calls = format_items(call for call, _, _ in run.running_calls.values())
-                raise IterationError(
-                    Outcome.TIMEOUT, join_parts(": ", "the iteration timed out", calls)
-                )
-            response = client.responses.get(request_id)
-            if response and (run.has_settled or not response.get("success")):
-                return True
-            if response and (notes := run.take_notes()):
-                client.send("steer", message=notes)
-            return False
 
         def needs_poll() -> bool:
-            return reactor.clock - client.last_output_at > options.poll_interval
+            return reactor.clock - client.last_output_at > self.options.poll_interval
+
+        def needs_action() -> bool:
+            return self.serve_run(run, request_id) or needs_poll() or self.is_provider_silent(run)
 
         client.last_output_at = reactor.clock
-        while (
-            reactor.wait_until(lambda: is_over() or needs_poll(), interruptible=True)
-            and not is_over()
-        ):
+        while True:
+            reactor.wait_until(needs_action, interruptible=True)
+            if self.serve_run(run, request_id):
+                return
+            if self.is_provider_silent(run):
+                self.abort_run(request_id)
+                run.record_error("The request timed out: the provider did not respond.")
+                return
             # The response to `prompt` can wait for a compaction; before it, pi only seems idle.
             has_response = request_id in client.responses
             match client.request("get_state"):
                 case {"data": {"isStreaming": False, "isCompacting": False}} if has_response:
                     return
+
+    def get_last_progress(self, run: AgentRun) -> float:
+        """Return the time up to which the iteration counts: a pending request may yet fail."""
+        if run.request_started_at is None:
+            return reactor.clock
+        return max(run.request_started_at, self.client.last_token_at)
+
+    def is_provider_silent(self, run: AgentRun) -> bool:
+        return reactor.clock - self.get_last_progress(run) > self.options.iteration_timeout
+
+    def serve_run(self, run: AgentRun, request_id: int) -> bool:
+        """Act on the recorded events and on new notes. Return whether the run is over."""
+        client = self.client
+        record = run.record
+        file = client.session_file
+        if file not in record.sessions and os.path.exists(file):  # After the first reply.
+            record.sessions.append(file)
+            record.session = record.session if run.prompt.role == Role.REVIEW else file
+        if not client.is_running:
+            client.raise_failure()
+        if run.failure:
+            raise run.failure
+        if self.get_last_progress(run) - run.started_at > self.options.iteration_timeout:
+            calls = format_items(call for call, _, _ in run.running_calls.values())
+            raise IterationError(
+                Outcome.TIMEOUT, "the iteration timed out", calls, "", Origin.AGENT
+            )
+        response = client.responses.get(request_id)
+        if response and (run.has_settled or not response.get("success")):
+            return True
+        if response and (notes := run.take_notes()):
+            client.send("steer", message=notes)
+        if run.is_retrying and run.error and run.outage and run.outage.is_long(run.error):
+            run.is_retrying = False
+            client.send("abort_retry")  # pi's own retries would only delay the fallback.
+        return False
 
     def abort_run(self, request_id: int) -> None:
         client = self.client
@@ -3749,189 +4889,205 @@ class AgentRunner:
         elif client.is_running:
             client.send("clear_queue")
             with suppress(IterationError):  # pi has been terminated then.
-                client.request("abort", interruptible=False)
+                client.wait_for_response(client.send("abort"), interruptible=False)
 
-    def wait_for_provider(self, message: str, elapsed: float) -> None:
-        """Wait before the retry of a provider error, or raise if there is no retry."""
-        run = self.run
-        run.provider_failure_count += 1
-        category, stated_delay = classify_provider_error(message, time.time(), run.is_retryable)
-        delay = get_retry_delay(
-            category, stated_delay, run.provider_failure_count, elapsed, run.options.provider_wait
-        )
-        if delay is not None:
+    def recover_from_error(self, run: AgentRun, error: ProviderError, models: list[Model]) -> None:
+        """Wait until one of `models` can be retried and switch to it, or raise if none can."""
+        outage = run.outage
+        if error.category == ErrorCategory.REQUEST or not outage:
+            raise build_provider_failure(error)
+        model = self.client.model
+        now = time.time()
+        elapsed = now - outage.started_at
+        outage.failure_counts[model] += 1
+        limit = self.options.provider_wait
+        delay = get_retry_delay(error, outage.failure_counts[model], elapsed, limit)
+        outage.retry_times[model] = now + delay
+        if delay == math.inf or outage.is_long(error):
+            self.selector.unavailable_until[model.name] = now + (error.delay or MAX_BACKOFF_SECONDS)
+            outage.retry_times = dict.fromkeys(models, now) | outage.retry_times
+        next_model = min(outage.retry_times, key=lambda model: outage.retry_times[model])
+        delay = outage.retry_times[next_model] - now
+        if delay == math.inf:
+            raise build_provider_failure(error)
+        description = f"{model}: {shorten_text(error.message, 120)}"
+        if delay > 0:
             started_at = reactor.clock
             self.controller.sleep(
-                f"{shorten_text(message, 120)}; retrying",
-                lambda: min(delay, max(0, run.options.provider_wait - elapsed)),
+                f"{description}; retrying",
+                lambda: min(delay, max(0, self.options.provider_wait - elapsed)),
             )
             run.started_at += reactor.clock - started_at
-        elif category == "account":
-            summary = "The provider rejected the account. Check the key, login, credit and model."
-            raise LoopExit("agent_error", summary, message)
-        elif category == "transient":
-            raise LoopExit(
-                "agent_error", "The provider is unavailable beyond --provider-wait.", message
-            )
         else:
-            raise IterationError(
-                Outcome.BAD_REQUEST,
-                f"the provider rejected the request: {shorten_text(message, 500)}",
-            )
+            log("error", description)
+        self.switch_model(run, model, next_model)
 
 
-def validate_pi(client: PiClient, session_file: str = "") -> list[Any]:
-    """Start pi, and raise UsageError if it cannot work. Return the warnings."""
-    is_model_chosen = client.state.model or session_file or "--model" in client.arguments
+def validate_pi(client: PiClient, flag: str, session_file: str = "") -> list[str]:
+    """Start pi with the model that `flag` chose, and raise UsageError if it cannot work.
+
+    Return the warnings.
+    """
+    is_model_chosen = client.default_model.name or session_file or "--model" in client.arguments
     try:
         client.start(session_file)
         models = client.request("get_available_models")["data"]["models"]
     except IterationError as error:
         error.output = error.output[-1000:].rstrip(".")
-        hint = " Does an extension open a dialog at start-up?" * error.reason.endswith("code 0")
-        raise UsageError(f"pi did not start: {describe_failure(error)}.{hint}") from error
+        raise UsageError(f"pi did not start: {describe_failure(error)}.") from error
     session = client.session
     version = session.get("version", "of an unknown version")
     version_parts = list(map(int, re.findall(r"\d+", version)[:2]))
     if version_parts < PI_VERSION:
         raise UsageError(f"pi {version} is too old; piloop needs 1.12. Update it: {INSTALL_PI}")
-    provider = client.model.partition("/")[0]
+    provider = client.model.name.partition("/")[0]
     if provider == "unknown":
         raise UsageError("pi has no model. Start pi, then use /login and /model.")
-    # If the default provider has no key, pi silently uses another.
-    default_provider = not is_model_chosen and session.get("defaultProvider")
-    for name in {provider, default_provider or provider} - {item["provider"] for item in models}:
+    if not is_model_chosen:  # If the default provider has no key, pi silently uses another.
+        provider = session.get("defaultProvider") or provider
+    if provider not in [model["provider"] for model in models]:
         raise UsageError(
-            f"pi has no API key for {name}. Run `pi auth login {name} --no-browser`, or pass"
-            " another --model."
+            f"pi has no API key for {provider}. Run `pi auth login {provider} --no-browser`, or"
+            f" pass another {flag}."
         )
     if not session["hasTool"]:
         raise UsageError("An option for pi disables the loop_decision tool. Remove that option.")
-    is_listed = client.model in map("{provider}/{id}".format_map, models)
-    if not is_listed and client.role == "reviewer":
-        raise UsageError(f"Unknown --review-model {client.model}. See `pi --list-models`.")
-    return [
-        version_parts > PI_VERSION and f"pi {version} is newer than 1.12, the tested version",
-        not is_listed and f"pi does not list the model {client.model}; check its spelling",
-        client.options.max_cost
-        and not session["hasPrice"]
-        and f"{client.model} has no price, so --max-cost has no effect; use --max-tokens",
-        not session["isTrusted"] and "pi ignores this project's resources; --approve trusts them",
-    ]
+    warnings = []
+    if client.model.name not in map("{provider}/{id}".format_map, models):
+        if flag != "--model":
+            raise UsageError(f"Unknown {flag} {client.model.name}. See `pi --list-models`.")
+        warnings.append(f"pi does not list the model {client.model.name}; check its spelling")
+    if version_parts > PI_VERSION:
+        warnings.append(f"pi {version} is newer than 1.12, the tested version")
+    if not session["isTrusted"]:
+        warnings.append("pi ignores this project's resources; --approve trusts them")
+    return warnings
 
 
 # === Verification =================================================================================
 
+CANNOT_EXECUTE_CODES = 126, 127  # The shell's exit codes.
 
-def run_check(options: Options, task: str) -> tuple[str, str]:
-    """Return how the check failed (or ""), and the tail of its output."""
-    started_at = time.time()
-    failure, output = run_command(
-        ["sh", "-c", options.check], lambda: options.iteration_timeout, PILOOP_TASK=task
+
+def has_discarded(attempts: Records) -> bool:
+    """Return whether the agent ran a discarding git command, or has not popped its stash."""
+    has_stash = Observation.STASH in attempts[-1].observations
+    return has_stash or any(record.ran_git_discard for record in attempts)
+
+
+def list_git_observations(
+    tree: WorkTree, now: Checkpoint, attempts: Records
+) -> dict[Observation, str]:
+    """Return what the `attempts` at a task lost or stashed, up to the checkpoint `now`."""
+    base = tree.state.base
+    stashes = [tree.describe_stash(stash) for stash in now.stashes if stash not in base.stashes]
+    observations = {}
+    if base.tree and any(stashes):
+        observations[Observation.STASH] = join_nonempty("\n", *stashes)
+    was_discarded = bool(observations) or any(record.ran_git_discard for record in attempts)
+    if lost := tree.list_lost_paths(base, now, was_discarded):
+        observations[Observation.LOSS] = tree.describe_restore(base.tree, lost)
+    return observations
+
+
+def list_ignored_creations(tree: WorkTree, attempts: Records) -> list[str]:
+    """Return the files that the agent created with `write`, and that git ignores."""
+    ignored = set(tree.last_status.ignored)
+    files = filter(os.path.exists, {*record.created_paths for record in attempts})
+    return sorted(
+        path for path in map(tree.git.get_relative_path, files) if is_within(path, ignored)
     )
-    if failure:
-        log_lines("output", output)
-    log("check", f"{failure or 'passed'} in {format_duration(time.time() - started_at)}")
-    return failure, output
 
 
-def require_passing_check(state: LoopState) -> None:
-    if state.options.check:
-        failure, output = run_check(state.options, state.record.task)
-        if failure:
-            raise IterationError(Outcome.REJECTED, f"the check {failure}", output)
-        state.check.failure = ""
+def list_deleted_tests(tree: WorkTree, old: str, new: str) -> list[str]:
+    changes = tree.list_changes(old, new)
+    tests = {path for path in changes if changes[path].is_deletion and re.search(TEST_PATH, path)}
+    return sorted(tests - tree.git.list_moved_paths(old, new)) if tests else []
 
 
-def run_check_without_task(state: LoopState) -> str:
-    failure, output = run_check(state.options, "")
-    state.check = CheckState(state.options.check, not failure, failure and (output or failure))
-    return failure
+class Checker:
+    """Runs `--check`."""
+
+    def __init__(self, options: Options, state: CheckState) -> None:
+        self.options = options
+        self.state = state
+
+    def run_check(self, task: str) -> CommandResult:
+        options = self.options
+        started_at = time.time()
+        result = run_command(
+            ["sh", "-c", options.check], lambda: options.iteration_timeout, PILOOP_TASK=task
+        )
+        if result.has_failed:
+            log_lines("output", get_tail(result.output))
+        log("check", f"{result} in {format_duration(time.time() - started_at)}")
+        return result
+
+    def require_pass(self, task: str) -> None:
+        if self.options.check:
+            result = self.run_check(task)
+            if result.has_failed:
+                raise IterationError(Outcome.REJECTED, f"the check {result}", output=result.output)
+            self.state.failure = ""
+
+    def update_state(self) -> CommandResult:
+        """Run the check without a task."""
+        result = self.run_check("")
+        self.state.command = self.options.check
+        self.state.passed = not result.has_failed
+        self.state.failure = "" if self.state.passed else get_tail(result.output) or str(result)
+        return result
+
+    def validate(self) -> None:
+        if self.options.check in ("", self.state.command):
+            return
+        result = self.update_state()
+        if result.exit_code is None:
+            raise UsageError("--check timed out. Disable watch mode, or raise --iteration-timeout.")
+        if result.exit_code in CANNOT_EXECUTE_CODES:
+            raise UsageError(f"Cannot execute --check: {result.output[-500:]}. Correct it.")
+        if result.has_failed:
+            log("warn", "the check already fails; nothing completes until it passes")
+
+    def detect_regression(self) -> bool:
+        """Return whether the check passed without a task before, and now fails twice."""
+        had_passed = self.state.passed and self.state.command == self.options.check
+        if not self.options.check or not self.update_state().has_failed:
+            return False
+        return had_passed and self.update_state().has_failed
 
 
-def validate_check(state: LoopState) -> None:
-    if state.options.check in ("", state.check.command):
-        return
-    failure = run_check_without_task(state)
-    if failure == "timed out":
-        raise UsageError("--check timed out. Disable its watch mode, or raise --iteration-timeout.")
-    if failure.endswith((" 126", " 127")):  # The shell's codes for "cannot execute".
-        raise UsageError(f"Cannot execute --check: {state.check.failure[-500:]}. Correct it.")
-    if failure:
-        log("warn", "the check already fails; nothing completes until it passes")
-
-
-def has_check_regressed(state: LoopState) -> bool:
-    """Return whether the check passed without a task before, and fails now."""
-    had_passed = state.check.passed and state.check.command == state.options.check
-    return bool(state.options.check and run_check_without_task(state) and had_passed)
-
-
-class Reviewer(Component):
+class Reviewer:
     """Runs `--review` in a second pi process, which leaves the agent's session as it is."""
 
-    def __init__(self, controller: Controller, tree: WorkTree | None) -> None:
-        super().__init__(controller.store)
+    def __init__(
+        self, controller: Controller, directory: StateDirectory, selector: ModelSelector
+    ) -> None:
         self.controller = controller
-        self.tree = tree
-        options = copy.copy(self.options)
-        options.model = options.review_model or options.model
+        options = copy.copy(controller.options)
         options.exclude_tools += ",edit,write"
-        self.client = PiClient(self.store, options, "reviewer")
+        self.client = PiClient(directory, options, "reviewer")
+        self.runner = AgentRunner(controller, self.client, selector)
 
-    def create_snapshot(self) -> str:
-        if not self.tree:
-            return ""
-        status = self.tree.read_status()
-        self.state.git.review_commit = status.head
-        return self.tree.git.create_snapshot(status, "review")
-
-    def require_acceptance(self, task: str, agent_run: AgentRun, attempts: Records) -> None:
-        """Raise unless the reviewer accepts the work on `task`, as the agent received it."""
-        baseline = self.state.git
-        snapshot = self.create_snapshot()
-        base = baseline.base_tree
-        if self.options.commit:
-            base = baseline.start_commit if self.options.goal else baseline.base_commit
-            baseline.review_tree = snapshot
-            self.store.save()
-        rejections = [item.reason for item in attempts if item.outcome == Outcome.REJECTED]
-        prompt = join_paragraphs(
-            REVIEW_TEMPLATE.format_map(vars(self.record) | {"task": task}),
-            format_list("Previous rejections of this work:", rejections[-5:]),
-            snapshot and f"This command shows all changes: git diff {base} {snapshot}",
-        )
-        decision = self.request_decision(prompt, agent_run)
-        if decision.decision != "complete":
-            raise IterationError(
-                Outcome.REJECTED, f"the review rejected it: {decision.summary}", decision.evidence
-            )
-        log("review", f"accepted: {shorten_text(decision.summary)}")
-        if self.tree and self.options.commit:
-            roll_back_review(self.tree)
-        elif not snapshot or snapshot != self.create_snapshot():
-            require_passing_check(self.state)
-
-    def request_decision(self, prompt: str, agent_run: AgentRun) -> Decision:
+    def request_decision(self, record: IterationRecord, prompt: Prompt) -> Decision:
         """A review without a decision is not the task's fault, so only the review is repeated."""
         for _ in range(MAX_CONSECUTIVE_ERRORS):
-            log("review", "started")
-            run = AgentRun(self.store, prompt, agent_run.context, agent_run.guard)
-            run.is_review = True
+            log("review", f"started on {self.client.default_model}")
             try:
-                self.client.open_new_session(f"Review: {self.record.task}")
-                return AgentRunner(self.controller, self.client, run).run_prompt()
+                self.client.open_new_session(f"Review: {record.task}")
+                return self.runner.run_prompt(
+                    AgentRun(self.controller, record, prompt), prompt.text
+                )
             except IterationError as error:
                 if error.outcome == Outcome.INTERRUPTED:
                     raise
-                failure = describe_failure(error)
-                log("error", f"review: {error.reason}")
+                failure = error
+                log("error", f"review: {describe_reason(error)}")
             finally:
                 terminate_processes(self.client.agent_tag)
                 self.client.request_new_session()  # This also ends the cost of a warm cache.
-        raise LoopExit(
-            "protocol_error", "The review gave no decision three times.", failure, "agent"
-        )
+        summary = "The review gave no decision three times."
+        raise LoopExit(Status.PROTOCOL_ERROR, summary, describe_failure(failure), failure.origin)
 
 
 # === Supervision ==================================================================================
@@ -3968,11 +5124,7 @@ def get_program_command() -> str:
 
 def list_next_lines(state: LoopState) -> list[tuple[str, str]]:
     program = get_program_command()
-    return [
-        ("next", line)
-        for line in (f"{program} report", render_next_command(state, program))
-        if line
-    ]
+    return [("next", line) for line in [f"{program} report", *list_next_commands(state, program)]]
 
 
 def read_template(options: Options) -> tuple[str, str]:
@@ -3980,13 +5132,13 @@ def read_template(options: Options) -> tuple[str, str]:
     path = options.prompt or DEFAULT_PROMPT_FILE
     if not options.prompt and not os.path.lexists(path):
         return "built-in", PLAN_TEMPLATE
-    template = sanitize_text(read_text(path, path)).removeprefix("\ufeff")
+    template = sanitize_text(read_text(path)).removeprefix("\ufeff")
     if not template.strip():
         raise UsageError(f"The prompt file {path} is empty. Delete it to use the built-in prompt.")
     return path, template
 
 
-def read_initial_plan(file: PlanFile, is_new: bool) -> Plan:
+def read_runnable_plan(file: PlanFile, is_new: bool) -> Plan:
     """Return the plan as a new or resumed loop would run it, or raise UsageError."""
     if is_new and not os.path.lexists(file.name):
         raise UsageError(f"{file.name} does not exist. Pass --plan or --goal, or run `bootstrap`.")
@@ -4003,33 +5155,45 @@ def build_shared_context(options: Options, plan: Plan, task: PlanNode) -> str:
     siblings = set(path.parent.glob("*.md")) - {path} if path.name.lower() == "tasks.md" else []
     context = render_shared_context(plan, task)
     return join_paragraphs(
-        context and f"The text of {path} that applies to all tasks:\n\n{context}",
+        add_label(f"The text of {path} that applies to all tasks:\n\n", context),
         format_list("Read these documents if needed:", map(str, sorted(siblings)[:30])),
     )
 
 
-class Loop(Component, ABC):
-    """What a plan loop and a goal loop share: the components, and the frame of an iteration."""
+class Loop(ABC):
+    """What a plan loop and a goal loop share: the components, and the steps of an iteration."""
 
     ERROR_OUTCOMES: tuple[Outcome, ...] = (Outcome.ERROR,)
 
-    def __init__(self, store: StateStore) -> None:
-        super().__init__(store)
+    def __init__(self, store: StateStore, git: GitRepository) -> None:
+        self.store = store
+        self.state = state = store.state
+        self.options = options = state.options
         self.controller = Controller(store)
-        self.client = PiClient(store, self.options, "pi")
+        self.selector = ModelSelector()
+        self.client = PiClient(store.directory, options, "pi")
+        self.runner = AgentRunner(self.controller, self.client, self.selector)
+        self.checker = Checker(options, state.check)
+        self.reviewer = Reviewer(self.controller, store.directory, self.selector)
+        self.tree = WorkTree(git, state.work_tree, options, store.directory)
+        self.tree.session_file = state.record.session
+        if not store.is_new:
+            self.tree.ignored.update(store.directory.read(IGNORED_FILE).split("\0"))
+        self.committer = Committer()
+        if options.commit:
+            self.committer = GitCommitter(self.tree, state.commits, store.save)
+        self.first_index = len(store.records)  # Of the records since the start or resume.
+        self.attempts = list_open_attempts(store.records)  # At the current task.
+        self.completion = Checkpoint()  # Of the current iteration's `complete`.
         self.error_count = 0
-        self.idle_exit: LoopExit | None = None  # Set at start-up if there is no task to run.
         self.on_running: Callable[[], None] = lambda: None
-        self.git = find_repository()
-        self.tree = None
-        if self.git and (self.options.commit or self.options.review):
-            self.tree = WorkTree(store, self.git)
-        # The work tree again, but only with --commit.
-        self.committing_tree = self.tree if self.options.commit else None
-        self.reviewer = Reviewer(self.controller, self.tree)
+
+    @property
+    def record(self) -> IterationRecord:
+        return self.state.record
 
     @abstractmethod
-    def validate_objective(self) -> tuple[str, list[Any]]:
+    def validate_objective(self) -> tuple[str, list[str]]:
         """Return a description of the objective, and the warnings."""
 
     @abstractmethod
@@ -4040,68 +5204,191 @@ class Loop(Component, ABC):
     def finalize_iteration(self) -> None:
         """Bring the last record and the files into a consistent state. Idempotent."""
 
-    def run_iteration(self, record: IterationRecord, title: str, body: Callable[[], None]) -> None:
-        """Count `record`, and set its outcome from `body`."""
+    def find_idle_exit(self) -> LoopExit | None:
+        """Return the exit of a loop that has nothing to run."""
+        return None
+
+    def prepare_iteration(self) -> None:
+        """Raise unless an iteration may start, and take a checkpoint if the task has none."""
         self.controller.require_next_iteration()
-        if self.tree:
-            set_baseline(self.tree)
+        if not self.state.work_tree.base.tree:
+            self.start_task()
+
+    def start_task(self) -> None:
+        self.committer.require_safe_state()
+        with self.tree.tolerate_failure():
+            self.state.work_tree.base = self.tree.create_checkpoint()
+            self.tree.remember_ignored_files(self.tree.last_status)
+
+    @contextmanager
+    def record_iteration(self, record: IterationRecord, title: str) -> Iterator[None]:
+        """Count `record`, and store in it the IterationError that ends the body, if any."""
         self.store.add_record(record)
-        log("task", f"#{self.state.iterations} {shorten_text(title)}")
+        self.attempts.append(record)
+        self.completion = Checkpoint()
+        log("task", f"#{self.state.totals.iterations} {title}")
+        tree = self.state.work_tree.base.tree
+        if tree and len(self.attempts) == 1 and not self.options.commit:
+            log("backup", f"to restore a file as it is now: git restore --source={tree[:12]} FILE")
         self.on_running()
         started_at = time.time()
         try:
-            body()
+            yield
         except IterationError as error:
-            vars(record).update(vars(error))
-            log("error" if error.outcome == Outcome.ERROR else "failed", error.reason)
-            if error.outcome == Outcome.ERROR:
-                log_lines("stderr", error.output)
+            self.record_error(error)
         finally:
             record.seconds = max(0, time.time() - started_at)
 
+    def record_error(self, error: IterationError) -> None:
+        record = self.record
+        record.outcome = error.outcome
+        record.reason = error.reason
+        record.detail = error.detail
+        record.origin = error.origin if error.detail else Origin.EXTENSION
+        record.output = get_tail(error.output)
+        if error.output:
+            self.store.directory.write(OUTPUT_FILE, error.output)
+        kinds = {Outcome.ERROR: "error", Outcome.UNCONFIRMED: "confirm"}
+        log(kinds.get(error.outcome, "failed"), describe_reason(error))
+        if error.outcome in (Outcome.ERROR, Outcome.CRASHED):
+            log_lines("stderr", error.output)
+
     def record_decision(self, decision: Decision) -> None:
-        vars(self.record).update(vars(decision))
-        self.state.latest_summary = decision.summary
-        if decision.decision == "continue":
-            self.record.outcome = Outcome.CONTINUED
-            log("continue", shorten_text(decision.summary))
-        elif decision.decision != "complete":
-            self.record.outcome = Outcome.BLOCKED
+        record = self.record
+        record.decision = decision.kind
+        record.summary = self.state.latest_summary = decision.summary
+        record.evidence = decision.evidence
+        record.delay_seconds = decision.delay_seconds
+        record.note = decision.note
+        if decision.kind == DecisionKind.CONTINUE:
+            record.outcome = Outcome.CONTINUED
+        elif decision.kind != DecisionKind.COMPLETE:
+            record.outcome = Outcome.BLOCKED
+        if decision.kind != DecisionKind.COMPLETE:
+            log(decision.kind, shorten_text(decision.summary))
 
-    def verify_work(self, task: str, run: AgentRun, attempts: Records) -> None:
+    def confirm_completion(self, attempts: Records) -> None:
+        """Take a checkpoint, and raise if there is an observation that the agent was not told."""
+        tree = self.tree
+        observations = self.record.observations
+        with tree.tolerate_failure():
+            self.completion = tree.create_checkpoint()
+            observations |= list_git_observations(tree, self.completion, self.attempts)
+        if self.options.commit and (paths := list_ignored_creations(tree, self.attempts)):
+            observations[Observation.IGNORED] = format_items(paths)
+            tree.state.allowed_paths += [path for path in paths if not is_secret(path)]
+        if new := get_new_observations(attempts):
+            titles = [describe_observation(kind, "") for kind in new]
+            facts = [text.partition("\n")[0] for text in new.values()]
+            detail = join_nonempty("; ", *facts)
+            raise IterationError(Outcome.UNCONFIRMED, "; ".join(titles), detail)
+
+    def verify_work(self, work: Prompt, attempts: Records) -> None:
+        """Run the check and the review. `work` describes the task to a reviewer."""
         self.record.had_no_verifier = not (self.options.check or self.options.review)
-        require_passing_check(self.state)
+        self.checker.require_pass(self.record.task)
         if self.options.review:
-            self.reviewer.require_acceptance(task, run, attempts)
+            self.review_work(work, attempts)
 
-    def recover_iteration(self, commit_title: str) -> None:
-        """Finish the steps that a rejection, a control request or a crash interrupted."""
-        if self.committing_tree:
-            roll_back_review(self.committing_tree)
-            recover_commit(self.committing_tree, commit_title)
-        if self.record.outcome == Outcome.RUNNING:
-            self.record.outcome = Outcome.INTERRUPTED
-            self.record.reason = "the iteration was interrupted"
+    def review_work(self, work: Prompt, attempts: Records) -> None:
+        tree = self.tree
+        record = self.record
+        before = after = Checkpoint()
+        diff_command = ""
+        with tree.tolerate_failure():
+            before = tree.create_checkpoint()
+            diff_command = f"git diff {self.committer.get_diff_base(tree.state.base)} {before.tree}"
+        self.committer.begin_review(before)
+        self.store.advance_phase(Phase.REVIEWING)
+        task = join_paragraphs(work.text, render_user_notes(self.store.records, []))
+        text = render_review_prompt(task, attempts, self.options.check, diff_command)
+        decision = self.reviewer.request_decision(record, work._replace(text=text))
+        self.committer.roll_back_review(record)
+        loss = ""
+        with tree.tolerate_failure():
+            after = tree.create_checkpoint()
+            if lost := tree.list_lost_paths(before, after, record.ran_git_discard):
+                loss = f"Restore what the reviewer lost: {tree.describe_restore(before.tree, lost)}"
+        if decision.kind != DecisionKind.COMPLETE:
+            output = join_paragraphs(decision.evidence, loss)
+            reason = "the review rejected it"
+            raise IterationError(Outcome.REJECTED, reason, decision.summary, output, Origin.AGENT)
+        if loss:
+            raise IterationError(Outcome.REJECTED, "the review discarded changes", output=loss)
+        log("review", f"accepted: {shorten_text(decision.summary)}")
+        if not before.tree or tree.list_changes(before.tree, after.tree):
+            self.checker.require_pass(record.task)
+
+    def recover_acceptance(self) -> bool:
+        """Undo an interrupted review. Return whether an acceptance got as far as its commit."""
+        record = self.record
+        if record.phase == Phase.REVIEWING:
+            self.committer.roll_back_review(record)
+        if record.outcome == Outcome.INTERRUPTED:
+            record.reason = record.reason or "the iteration was interrupted"
+        return record.phase == Phase.ACCEPTING and self.committer.recover_commit(record)
+
+    def record_completion(self) -> None:
+        self.record.outcome = Outcome.COMPLETED
+        self.record.reason = self.record.detail = self.record.output = ""
+
+    def record_changes(self) -> None:
+        """Store what the task has changed or lost so far. Accepted work becomes the next base."""
+        tree = self.tree
+        record = self.record
+        options = self.options
+        base = tree.state.base
+        is_accepted = record.outcome == Outcome.COMPLETED or record.commit
+        now = Checkpoint()
+        with tree.tolerate_failure():
+            may_have_changed = options.check or options.review or options.commit
+            now = self.completion
+            if may_have_changed or not now.tree:
+                now = tree.create_checkpoint()
+            record.files = list(tree.list_changes(base.tree, now.tree))
+            record.observations.pop(Observation.LOSS, None)
+            record.observations |= list_git_observations(tree, now, self.attempts)
+            if record.outcome != Outcome.UNCONFIRMED:  # The agent may un-ignore its new files.
+                tree.remember_ignored_files(tree.last_status)
+            if is_accepted and (tests := list_deleted_tests(tree, base.tree, now.tree)):
+                record.warnings.append(f"deleted a test file: {format_items(tests)}")
+        if is_accepted:
+            tree.state.base = now
+
+    def close_task(self) -> None:
+        """End the task. If its git command lost earlier work, the user must decide."""
+        loss = self.record.observations.get(Observation.LOSS)
+        if loss and has_discarded(self.attempts):
+            self.state.pending_pauses.setdefault(Cause.FILES, []).extend(loss.splitlines())
+        self.attempts = []
+        self.store.advance_phase(Phase.CLOSED)
+
+    def raise_pending_pause(self, *causes: Cause) -> None:
+        pending = self.state.pending_pauses
+        if cause := next((cause for cause in causes if cause in pending), None):
+            evidence = "\n".join(pending[cause])
+            raise LoopExit(Status.BLOCKED, PAUSE_SUMMARIES[cause], evidence, cause=cause)
 
     def wait_after_iteration(self, get_delay: Callable[[], float]) -> None:
         """Back off after an error, or wait for `get_delay` seconds after a `continue`."""
         record = self.record
+        is_continuing = record.outcome in (Outcome.CONTINUED, Outcome.IDLE) and not record.marker
+        should_wait = is_continuing and get_delay() and not self.state.pending_notes
         if record.outcome in self.ERROR_OUTCOMES:
             self.error_count += 1
             if self.error_count == MAX_CONSECUTIVE_ERRORS:
-                raise LoopExit(
-                    "agent_error",
-                    f"Three consecutive errors; the last: {record.reason.partition(':')[0]}.",
-                    describe_failure(record),
-                    resume_options="--session ''" * (record.outcome == Outcome.BAD_REQUEST),
+                summary = f"Three consecutive errors; the last: {record.reason}."
+                exit = LoopExit(
+                    Status.AGENT_ERROR, summary, describe_failure(record), record.origin
                 )
+                if record.outcome == Outcome.BAD_REQUEST:
+                    exit.resume_options = "--session ''"
+                raise exit
             get_delay = partial(get_backoff_seconds, self.error_count)
+            should_wait = True
         elif record.outcome != Outcome.INTERRUPTED:
             self.error_count = 0
-        is_continuing = record.outcome in (Outcome.CONTINUED, Outcome.IDLE) and not record.marker
-        if record.outcome in self.ERROR_OUTCOMES or (
-            is_continuing and get_delay() and not self.state.pending_notes
-        ):
+        if should_wait:
             self.controller.require_next_iteration()
             self.controller.sleep("next iteration", get_delay)
 
@@ -4110,251 +5397,381 @@ class Loop(Component, ABC):
         self.reviewer.client.close()
 
 
-class PlanLoop(Loop):
-    """Gives each task of a plan to a new session."""
+class PlanTracker:
+    """Keeps the plan file consistent with the last record, while others edit the file."""
 
     def __init__(self, store: StateStore) -> None:
-        super().__init__(store)
-        self.file = PlanFile(self.options)
-        self.guard = PlanGuard(store, self.file)
-        self.initial_plan: Plan | None = None  # At the start of the current iteration.
-        self.outcomes: dict[str, list[Outcome]] = {}  # Since the start or resume, by task key.
-        self.consecutive_blocks: list[bool] = []  # True for an auto-block.
-        self.has_auto_blocked = False
+        self.store = store
+        self.state = store.state
+        self.file = PlanFile(store.state.options)
+        self.guard = PlanGuard(self.file)
+        copy_text = "" if store.is_new else store.directory.read(PLAN_COPY_FILE)
+        self.initial_plan = self.file.parse(copy_text)  # At the start of the last iteration.
+        self.keyed_plan = self.initial_plan  # The version that the last record's keys refer to.
 
-    def validate_objective(self) -> tuple[str, list[Any]]:
-        prompt_name, self.template = read_template(self.options)
-        plan = read_initial_plan(self.file, self.store.is_new)
-        if not plan.find_next_task():
-            self.idle_exit = build_plan_exit(self.state, [], plan)
-        if not os.access(directory := self.file.path.parent, os.W_OK):
-            raise UsageError(f"Cannot update --plan: the directory {directory} is not writable.")
-        task_count = len({node.task for node in plan.list_checkboxes(OPEN)})
-        remaining = self.options.max_iterations - self.state.iterations
-        counts = format_items(
-            f"{number} {state}" for state, number in Counter(plan.states.values()).items()
-        )
-        return f"{self.options.plan}: {counts} | prompt {prompt_name}", [
-            format_suspect_lines(plan),
-            task_count > remaining
-            and f"{task_count} tasks are open, but --max-iterations leaves {remaining}",
-        ]
+    def begin_iteration(self, plan: Plan, record: IterationRecord) -> None:
+        self.initial_plan = self.keyed_plan = plan
+        self.guard.assigned_keys = record.checkbox_keys
+        self.store.directory.write(PLAN_COPY_FILE, plan.text)
 
-    def run(self, retry_blocked: bool) -> NoReturn:
-        if self.store.is_new:
-            self.file.update(add_missing_checkboxes)
-        if retry_blocked:
-            self.find_unfinished_task()
-            self.reopen_blocked_tasks()
-        while True:
-            task = self.find_unfinished_task() or self.read_plan().find_next_task()
-            for cause in self.state.pending_pauses.keys() - {"plan"}:
-                raise self.build_pause(cause)
-            if not task:
-                raise self.build_final_exit()
-            self.attempt_task(self.file.plan, task)
-
-    def attempt_task(self, plan: Plan, task: PlanNode) -> None:
-        record = IterationRecord(
-            task=task.text, key=plan.get_key(task), checkbox_keys=plan.list_open_keys(task)
-        )
-        prompt = render_plan_prompt(self.state, self.store.records, self.template, plan, task)
-        run = AgentRun(
-            self.store, prompt, build_shared_context(self.options, plan, task), self.guard
-        )
-        done, total = self.state.tasks_done, self.state.tasks_total
-        title = f"[{'#' * (12 * done // total):-<12}] {done}/{total} {task.text}"
-        self.initial_plan = plan
-        self.store.write(PLAN_COPY_FILE, plan.text)
-        if not self.git and os.path.exists(".git"):  # An earlier task created the repository.
-            self.git = find_repository()
-        if self.git and not self.options.commit:
-            save_uncommitted_paths(self.git, self.store)
-        self.run_iteration(record, title, lambda: self.run_agent(run, plan, task))
-        self.choose_blocked_marker(record)
-        self.finalize_iteration()
-        self.wait_after_iteration(lambda: min(record.delay_seconds, self.options.iteration_timeout))
-
-    def run_agent(self, run: AgentRun, plan: Plan, task: PlanNode) -> None:
-        record = self.record
-        self.client.open_new_session(task.text)
-        decision = AgentRunner(self.controller, self.client, run).run_prompt(self.infer_decision)
-        if (block := self.guard.find_agent_block()) and decision.decision != "block":
-            decision = block
-        self.record_decision(decision)
-        if decision.decision == "continue" and not run.has_worked:
-            record.outcome = Outcome.IDLE
-        if decision.decision == "complete":
-            self.client.request_new_session()
-            self.withdraw_claims()
-            self.verify_work(
-                render_task(plan, task), run, list_attempts(self.store.records, plan, task)
-            )
-            self.withdraw_claims()
-            record.is_verified = True
-            self.store.save()
-            self.file.set_marker(record.checkbox_keys, "[x]", OPEN)
-            if self.committing_tree:
-                commit_changes(
-                    self.committing_tree,
-                    record.task,
-                    f"{record.summary}\n\nEvidence: {record.evidence}",
-                )
-
-    def infer_decision(self) -> Decision | None:
-        """Return the decision that the agent's markers imply, in place of a reminder."""
-        keys = self.record.checkbox_keys
-        with suppress(UsageError):
-            if len(self.file.read().find_checkboxes(keys, DONE)) == len(keys):
-                return Decision("complete", self.record.task, "The agent marked the task done.")
-        return self.guard.find_agent_block()
-
-    def restore_plan(self) -> None:
-        if message := self.guard.restore_plan():
-            self.record.plan_restored = True
-            self.record.warnings.append(message)
-            log("plan", message)
-
-    def withdraw_claims(self) -> None:
-        """Undo the agent's edits and done markers, and raise if the task is no longer open."""
-        self.restore_plan()
-        keys = self.record.checkbox_keys
-        if not self.file.set_marker(keys, "[ ]", DONE).find_checkboxes(keys, OPEN):
-            raise IterationError(Outcome.INTERRUPTED, "the task was changed or removed in the plan")
-
-    def read_plan(self) -> Plan:
-        plan = read_initial_plan(self.file, is_new=False)
-        self.state.tasks_done, self.state.tasks_total = plan.count_progress()
+    def reload_plan(self) -> Plan:
+        """Read the plan, and update the progress and the current task's keys."""
+        state = self.state
+        plan = read_runnable_plan(self.file, is_new=False)
+        state.tasks_done, state.tasks_total = plan.count_progress()
+        blocked = plan.list_tasks(BLOCKED)[:20]
+        state.blocked_tasks = [describe_blocked_task(plan, task) for task in blocked]
+        if state.record.phase != Phase.CLOSED and plan.nodes is not self.keyed_plan.nodes:
+            self.update_keys(plan)
         return plan
 
-    def choose_blocked_marker(self, record: IterationRecord) -> None:
-        outcomes = self.outcomes.setdefault(str(record.key), [])
-        outcomes.append(record.outcome)
-        is_verified = record.outcome == Outcome.RUNNING  # `update` may have lowered the limit.
-        if record.outcome == Outcome.BLOCKED:
-            reason = shorten_text(record.summary, 300).translate(str.maketrans("[]`", "()'"))
-        elif not is_verified and should_auto_block(outcomes, self.options.max_stalls):
-            cause = record.reason.partition(":")[0] or "the agent did not finish"
-            reason = f"auto-blocked after {format_count(len(outcomes), 'attempt')}; {cause}"
-            self.has_auto_blocked = True
-        else:
-            return
-        outcomes.clear()
-        self.consecutive_blocks.append(record.outcome != Outcome.BLOCKED)
-        record.marker = f"[BLOCKED: {reason}]"
-        self.store.save()
+    def update_keys(self, plan: Plan) -> None:
+        record = self.state.record
+        follow = partial(follow_rewording, self.keyed_plan, plan)
+        self.keyed_plan = plan
+        record.checkbox_keys = self.guard.assigned_keys = list(map(follow, record.checkbox_keys))
+        old_key, new_key = record.key, follow(record.key)
+        if new_key != old_key:
+            log("plan", f"the current task was reworded: {shorten_text(new_key.text)}")
+            record.warnings.append(f"reworded in the plan: {old_key.text}")
+            for attempt in self.store.records:
+                if attempt.key == old_key:
+                    attempt.key = new_key
+                    attempt.task = new_key.text
+            self.store.save_records()
 
-    def finalize_iteration(self) -> None:
-        record = self.record
-        keys = record.checkbox_keys
-        if record.is_finalized:
-            return
+    def restore_plan(self) -> Plan:
+        """Undo the agent's destructive edits, and return the plan."""
+        record = self.state.record
+        if copy_path := self.guard.restore_plan(self.store.directory):
+            record.plan_restored = True
+            record.warnings.append(f"restored the plan; the overwritten text is in {copy_path}")
+            log("plan", record.warnings[-1])
+        return self.reload_plan()
+
+    def reopen_claims(self) -> Plan:
+        """Undo the agent's edits and done markers. A crash must not leave an unverified marker."""
         self.restore_plan()
-        self.recover_iteration(record.task)
-        plan = self.read_plan()
-        before = self.initial_plan or self.file.parse(self.store.read(PLAN_COPY_FILE))
-        is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
-        if record.commit or (record.is_verified and is_marked and not self.committing_tree):
-            record.outcome = Outcome.COMPLETED
-            record.reason = record.output = ""
-            before = before.replace_markers(keys, "[x]", OPEN)
-        else:
-            plan = self.file.set_marker(keys, "[ ]", DONE)
-            if self.committing_tree:
-                unstage_plan(self.committing_tree)
-        if record.marker and not plan.find_checkboxes(keys, BLOCKED):
-            first_keys = list(map(plan.get_key, plan.find_checkboxes(keys, OPEN)[:1]))
-            self.file.set_marker(first_keys, record.marker, OPEN)
-        if self.git and record.ran_git_discard and not self.options.commit:
-            with suppress(ValueError, LoopExit):  # The repository is new, or was replaced.
-                self.add_pending_pause("files", list_discarded_paths(self.git, self.store))
-        record.is_finalized = True
-        self.audit_plan(before, self.read_plan())
+        return self.file.set_marker(self.state.record.checkbox_keys, "[ ]", DONE)
 
-    def audit_plan(self, before: Plan, after: Plan) -> None:
-        """Record the open tasks that were closed or removed without verification."""
-        closed, removed = diff_plans(before, after)
-        changes = [f"closed: {text}" for text in closed] + [f"removed: {text}" for text in removed]
-        self.add_pending_pause("plan", changes)
-        if removed and not after.list_checkboxes(OPEN) and not after.find_node(self.record.key):
-            exit = self.build_pause("plan")
-            exit.status = "protocol_error"
-            exit.summary += " The last copy of the plan is .piloop/plan.md."
-            raise exit
-
-    def add_pending_pause(self, cause: str, lines: list[str]) -> None:
+    def audit_plan(self) -> bool:
+        """Record the tasks that were closed or removed. Return whether no open task is left."""
+        record = self.state.record
+        plan = self.reload_plan()
+        changes = diff_plans(self.initial_plan, plan, record.checkbox_keys)
+        if changes.reworded:
+            record.warnings.append(f"reworded in the plan: {format_items(changes.reworded)}")
+        lines = [f"closed: {text}" for text in changes.closed]
+        lines += [f"removed: {text}" for text in changes.removed]
         if lines:
-            self.state.pending_pauses.setdefault(cause, []).extend(lines)
-            self.record.warnings.append(f"unverified changes ({cause}): {format_items(lines)}")
-            log("warn", self.record.warnings[-1])
+            record.warnings.append(f"unverified changes of the plan: {format_items(lines)}")
+            log("warn", record.warnings[-1])
+            copy_path = self.store.directory.write_copy("plan", self.initial_plan.text)
+            evidence = [format_items(lines, "\n", 50), f"The previous plan is in {copy_path}."]
+            self.state.pending_pauses.setdefault(Cause.PLAN, []).extend(evidence)
+        has_task = plan.list_checkboxes(OPEN) or plan.find_node(record.key)
+        return bool(changes.removed) and not has_task
 
-    def find_unfinished_task(self) -> PlanNode | None:
-        """Return the last record's task, or its first subtask, if it can run. Else close it."""
-        record = self.record
-        if record.is_closed:
-            return None
-        plan = self.read_plan()
-        task = plan.find_node(record.key)
-        is_completed = record.outcome == Outcome.COMPLETED
-        if task and not is_completed and (next_task := plan.find_next_task(task)):
-            return next_task
-        if not task and not is_completed:
-            log("plan", f"the task was reworded or removed: {shorten_text(record.task)}")
-        self.close_task(record, is_completed or bool(task and plan.get_task_state(task) == DONE))
-        return None
-
-    def close_task(self, record: IterationRecord, is_done: bool) -> None:
-        """End a task's processes, and roll back its changes unless it is done. Idempotent."""
-        terminate_processes(self.client.agent_tag)
-        if self.committing_tree and not is_done:
-            set_baseline(self.committing_tree)  # In case the loop had no --commit until now.
-            roll_back_task(self.committing_tree)
-        if not record.commit:
-            self.state.git.base_tree = ""
-        record.is_closed = True
-        usage = format_usage(record.seconds, record.tokens, record.cost)
-        usage += f" | total ${self.state.cost:.2f}"
-        if record.outcome == Outcome.COMPLETED:
-            self.consecutive_blocks.clear()
-            log("done", f"{shorten_text(record.summary)} | {usage}")
-        elif record.marker:
-            log("blocked", f"{shorten_text(record.task, 80)} {record.marker} | {usage}")
-            reason = ""
-            if has_check_regressed(self.state):
-                reason = f'the check fails since "{record.task[:80]}" was blocked; repair that'
-            elif self.consecutive_blocks[-3:] == [True] * 3 or len(self.consecutive_blocks) >= 5:
-                reason = "several consecutive tasks were blocked, so they may have a common cause"
-            if reason and self.read_plan().find_next_task():
-                raise self.build_final_exit(reason)
+    def write_blocked_marker(self) -> None:
+        record = self.state.record
+        plan = self.reload_plan()
+        if not plan.find_checkboxes(record.checkbox_keys, BLOCKED):
+            nodes = plan.find_checkboxes(record.checkbox_keys, OPEN)
+            self.file.set_marker(list(map(plan.get_key, nodes[:1])), record.marker, OPEN)
 
     def reopen_blocked_tasks(self) -> None:
-        plan = self.read_plan()
+        plan = self.reload_plan()
         results = list_task_results(self.state, self.store.records, plan)
         keys = [
             plan.get_key(item.blocked_checkbox)
             for item in results
             if item.blocked_checkbox and item.is_retryable
         ]
-        self.file.set_marker(keys, "[ ]", BLOCKED)
+        plan = self.file.set_marker(keys, "[ ]", BLOCKED)
         log("plan", f"reopened {format_count(len(keys), 'blocked task')}")
+        if plan.list_checkboxes(BLOCKED):
+            log("plan", "to run another blocked task, edit its marker")
 
-    def build_pause(self, cause: str) -> LoopExit:
-        evidence = format_items(self.state.pending_pauses[cause], "\n", 100)
-        return LoopExit("blocked", PAUSE_SUMMARIES[cause], evidence, cause=cause)
 
-    def build_final_exit(self, reason: str = "") -> LoopExit:
-        exit = build_plan_exit(self.state, self.store.records, self.read_plan(), reason)
-        if exit.status == "completed" and "plan" in self.state.pending_pauses:
-            return self.build_pause("plan")
-        if exit.status == "blocked" and self.has_auto_blocked:
-            exit.status = "stalled"
-        return exit
+class PlanLoop(Loop):
+    """Gives each task of a plan to a new session."""
+
+    def __init__(self, store: StateStore, git: GitRepository) -> None:
+        super().__init__(store, git)
+        self.tracker = PlanTracker(store)
+        self.attempts = [record for record in self.attempts if record.key == self.record.key]
+        self.template = ""
+        self.prompt = Prompt(Role.TASK, "")  # All that the current session was sent.
+        self.given_lines: list[str] = []  # The task, as the current session last got it.
+
+    def find_idle_exit(self) -> LoopExit | None:
+        try:
+            plan = read_runnable_plan(self.tracker.file, self.store.is_new)
+        except UsageError as error:
+            hint = "" if self.store.is_new else " The last copy of the plan is .piloop/plan.md."
+            raise UsageError(f"{error}{hint}") from error
+        if plan.find_next_task() or self.record.is_active:  # A done marker may be only a claim.
+            return None
+        return build_plan_exit(self.state, [], plan)
+
+    def validate_objective(self) -> tuple[str, list[str]]:
+        file = self.tracker.file
+        prompt_name, self.template = read_template(self.options)
+        plan = read_runnable_plan(file, self.store.is_new)
+        if not os.access(directory := file.path.parent, os.W_OK):
+            raise UsageError(f"Cannot update --plan: the directory {directory} is not writable.")
+        task_count = len(plan.list_tasks(OPEN))
+        remaining = self.options.max_iterations - self.state.totals.iterations
+        warnings = [format_suspect_lines(plan)]
+        if task_count > remaining:
+            warnings.append(f"{task_count} tasks are open, but --max-iterations leaves {remaining}")
+        counts = Counter(plan.states.values())
+        parts = [f"{counts.pop(OPEN, 0)} open in {format_count(task_count, 'task')}"]
+        parts += [f"{count} {state}" for state, count in counts.items()]
+        return f"{self.options.plan}: {', '.join(parts)} | prompt {prompt_name}", warnings
+
+    def run(self, retry_blocked: bool) -> NoReturn:
+        if self.store.is_new:
+            self.tracker.file.update(add_missing_checkboxes)
+        if retry_blocked:
+            self.close_ended_task()
+            self.tracker.reopen_blocked_tasks()
+        while True:
+            self.close_ended_task()
+            self.raise_pending_pause(Cause.FILES, Cause.COMMITS)
+            plan = self.tracker.reload_plan()
+            task = self.find_unfinished_task(plan) or plan.find_next_task()
+            if not task:
+                self.raise_final_exit()
+            self.run_iteration(plan, task)
+
+    def run_iteration(self, plan: Plan, task: PlanNode) -> None:
+        self.prepare_iteration()
+        attempts = list_attempts(self.store.records, plan, task)
+        self.attempts = list_open_attempts(attempts)
+        record = IterationRecord(task=task.text, key=plan.get_key(task), retry=self.choose_retry())
+        record.checkbox_keys = plan.list_open_keys(task)
+        message = self.prepare_prompt(record.retry, plan, task)
+        self.tracker.begin_iteration(plan, record)
+        with self.record_iteration(record, self.describe_iteration(record)):
+            self.run_agent(message)
+            if record.decision == DecisionKind.COMPLETE:
+                self.observe_wording()
+                self.confirm_completion(self.attempts)
+                self.verify_work(self.describe_work(plan, task), [*attempts, record])
+                self.accept_completion()
+        self.finalize_iteration()
+        self.wait_after_iteration(lambda: min(record.delay_seconds, self.options.iteration_timeout))
+
+    def choose_retry(self) -> Retry:
+        recent = self.store.records[self.first_index :]
+        run_count = sum(record in recent for record in self.attempts)
+        has_session = self.client.is_running and self.attempts[-1:] == recent[-1:] != []
+        return choose_retry(self.attempts, run_count, self.options, has_session)
+
+    def prepare_prompt(self, retry: Retry, plan: Plan, task: PlanNode) -> str:
+        """Return the message that starts the iteration."""
+        guard = self.tracker.guard
+        earlier_text = ""
+        if not self.attempts:
+            guard.added_lines.clear()
+        if retry in SAME_SESSION_RETRIES:
+            is_reworded = guard.is_reworded(self.given_lines, plan, task)
+            message = render_repair_prompt(
+                self.attempts, render_task(plan, task) if is_reworded else ""
+            )
+            earlier_text = self.prompt.text
+        else:
+            message = render_plan_prompt(self.state, self.store.records, self.template, plan, task)
+        context = build_shared_context(self.options, plan, task)
+        self.prompt = Prompt(Role.TASK, join_paragraphs(earlier_text, message), context, guard)
+        self.given_lines = plan.lines[task.line : task.end + 1]
+        return message
+
+    def describe_iteration(self, record: IterationRecord) -> str:
+        done, total = self.state.tasks_done, self.state.tasks_total
+        parts = [f"[{'#' * (12 * done // total):-<12}] {done}/{total} {shorten_text(record.task)}"]
+        if record.retry in SAME_SESSION_RETRIES:
+            parts.append(f"{record.retry} in the same session")
+        elif record.retry == Retry.ESCALATION:
+            cause = self.record.reason or "the agent did not finish"
+            record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
+            parts.append(record.warnings[-1])
+        elif self.attempts:
+            parts.append("retry in a new session")
+        if self.selector.fallback and record.retry != Retry.ESCALATION:
+            models = self.selector.list_models(self.state.model, is_escalated(self.attempts))
+            parts.append(str(self.selector.choose_model(models)))
+        return " | ".join(parts)
+
+    def describe_work(self, plan: Plan, task: PlanNode) -> Prompt:
+        scope = f"What {self.options.plan} leaves to other tasks is not required."
+        text = join_paragraphs(render_task(plan, task), scope, render_blocked_tasks(plan))
+        return self.prompt._replace(role=Role.REVIEW, text=text)
+
+    def run_agent(self, message: str) -> None:
+        record = self.record
+        client = self.client
+        notes = self.state.pending_notes.copy()
+        if record.retry in SAME_SESSION_RETRIES:
+            client.continue_session(record.session if client.session_file else "")
+            notes = []  # Only a new session's prompt has them.
+        else:
+            client.open_new_session(record.task)
+        run = AgentRun(self.controller, record, self.prompt)
+        run.sent_notes = [note for note in notes if note in message]
+        escalated = is_escalated(self.attempts)
+        decision = self.runner.run_prompt(run, message, escalated, self.infer_decision)
+        if client.session_file:  # Without a file, a repair could not return to this session.
+            client.request_new_session()
+        if decision.kind != DecisionKind.BLOCK:
+            decision = self.tracker.guard.find_agent_block() or decision
+        self.record_decision(decision)
+        if decision.kind == DecisionKind.CONTINUE and not run.has_worked:
+            record.outcome = Outcome.IDLE
+
+    def infer_decision(self) -> Decision | None:
+        """Return the decision that the agent's markers imply, in place of a reminder."""
+        keys = self.record.checkbox_keys
+        with suppress(UsageError):
+            if len(self.tracker.file.read().find_checkboxes(keys, DONE)) == len(keys):
+                evidence = "The agent marked the task done."
+                return Decision(DecisionKind.COMPLETE, self.record.task, evidence)
+        return self.tracker.guard.find_agent_block()
+
+    def is_reworded(self, plan: Plan) -> bool:
+        """Compare the task with what the agent was given. Raise if it is no longer open."""
+        task = plan.find_task(self.record.key)
+        if not task or not plan.find_checkboxes(self.record.checkbox_keys, OPEN):
+            raise IterationError(Outcome.INTERRUPTED, "the task was closed or removed in the plan")
+        return self.tracker.guard.is_reworded(self.given_lines, plan, task)
+
+    def observe_wording(self) -> None:
+        if self.is_reworded(self.tracker.reopen_claims()):
+            self.record.observations[Observation.WORDING] = ""
+
+    def accept_completion(self) -> None:
+        record = self.record
+
+        def mark_done(plan: Plan) -> Plan:
+            if self.is_reworded(plan):
+                record.observations[Observation.WORDING] = ""
+                reason = describe_observation(Observation.WORDING, "")
+                raise IterationError(Outcome.UNCONFIRMED, reason)
+            return plan.replace_markers(record.checkbox_keys, "[x]", OPEN)
+
+        self.tracker.reopen_claims()
+        self.store.advance_phase(Phase.ACCEPTING)
+        self.tracker.file.update(mark_done)
+        self.committer.commit(record)
+        self.record_completion()
+
+    def finalize_iteration(self) -> None:
+        record = self.record
+        tracker = self.tracker
+        has_lost_tasks = False
+        if record.is_active:
+            is_committed = self.recover_acceptance()
+            plan = tracker.restore_plan()
+            keys = record.checkbox_keys
+            is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
+            if record.commit or record.outcome == Outcome.COMPLETED or (is_committed and is_marked):
+                self.record_completion()
+            else:
+                tracker.reopen_claims()
+                self.committer.unstage_plan()
+            self.record_changes()
+            has_lost_tasks = tracker.audit_plan()
+            if not record.marker and self.choose_retry() == Retry.GIVE_UP:
+                record.marker = build_blocked_marker(record, len(self.attempts))
+            self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
+        if record.phase == Phase.BLOCKING:
+            tracker.write_blocked_marker()
+            self.store.advance_phase(Phase.FINALIZED)
+        if has_lost_tasks:
+            evidence = "\n".join(self.state.pending_pauses[Cause.PLAN])
+            summary = PAUSE_SUMMARIES[Cause.PLAN]
+            raise LoopExit(Status.PROTOCOL_ERROR, summary, evidence, cause=Cause.PLAN)
+
+    def find_unfinished_task(self, plan: Plan) -> PlanNode | None:
+        """Return the last record's task, or its first subtask, if it can run."""
+        record = self.record
+        task = plan.find_task(record.key)
+        if not task or record.phase == Phase.CLOSED or record.outcome == Outcome.COMPLETED:
+            return None
+        return plan.find_next_task(task)
+
+    def close_ended_task(self) -> None:
+        """If the last record's task has ended, end its processes and roll back unfinished work."""
+        record = self.record
+        if record.phase == Phase.CLOSED:
+            return
+        plan = self.tracker.reload_plan()
+        self.store.directory.write(PLAN_COPY_FILE, plan.text)
+        if self.find_unfinished_task(plan):
+            return
+        terminate_processes(self.client.agent_tag)
+        usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
+        if record.outcome == Outcome.COMPLETED:
+            self.close_task()
+            log("done", f"{shorten_text(record.summary)} | {usage}{self.estimate_time_left(plan)}")
+            return
+        task = plan.find_task(record.key)
+        if not task:
+            log("plan", f"the task was removed: {shorten_text(record.task)}")
+        if not task or plan.get_task_state(task) != DONE:  # Otherwise the user has finished it.
+            self.roll_back_task()
+        self.state.work_tree.base = Checkpoint()
+        self.close_task()
+        if record.marker:
+            log("blocked", f"{shorten_text(record.task, 80)} {record.marker} | {usage}")
+            self.pause_after_block()
+
+    def roll_back_task(self) -> None:
+        record = self.record
+        if self.controller.immediate_exit:  # `stop` never rolls back.
+            raise self.controller.immediate_exit
+        if not self.state.work_tree.base.tree:
+            self.start_task()
+        if remaining := self.committer.roll_back_task(record):
+            self.state.pending_pauses[Cause.COMMITS] = remaining
+        if self.options.commit:  # The rollback has restored whatever was lost.
+            record.observations.pop(Observation.LOSS, None)
+
+    def estimate_time_left(self, plan: Plan) -> str:
+        records = self.store.records[self.first_index :]
+        ended_count = sum(record.phase == Phase.CLOSED for record in records)
+        open_count = len(plan.list_tasks(OPEN))
+        if not ended_count or not open_count:
+            return ""
+        seconds = sum(record.seconds for record in records) / ended_count * open_count
+        return f", about {format_duration(seconds)} left"
+
+    def pause_after_block(self) -> None:
+        if not self.tracker.reload_plan().find_next_task():
+            return
+        if self.checker.detect_regression():
+            task = shorten_text(self.record.task, 80)
+            self.raise_final_exit(f'the check fails since "{task}" was blocked; repair that')
+        if has_many_blocks(self.store.records[self.first_index :]):
+            self.raise_final_exit("several consecutive tasks were blocked; find their common cause")
+
+    def raise_final_exit(self, reason: str = "") -> NoReturn:
+        records = self.store.records
+        exit = build_plan_exit(self.state, records, self.tracker.reload_plan(), reason)
+        if exit.status == Status.COMPLETED:
+            self.raise_pending_pause(Cause.PLAN)
+        elif any(map(is_auto_block, records[self.first_index :])):
+            exit.status = Status.STALLED
+        raise exit
 
 
 def validate_session_file(path: str) -> None:
     """pi would silently start an empty conversation, or work in the directory that it names."""
+    if not path:
+        return
     try:
-        directory = path and json.loads(read_raw_text(path, MB).partition("\n")[0])["cwd"]
+        directory = json.loads(read_raw_text(path, MB).partition("\n")[0])["cwd"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(
             f"The session file {path} is missing or invalid. Restore it, or pass --session ''."
@@ -4363,109 +5780,112 @@ def validate_session_file(path: str) -> None:
         raise UsageError(f"The session {path} belongs to {directory}. Run piloop there.")
 
 
-class GoalLoop(Loop):
-    """Pursues a goal in one conversation."""
+SESSION_ENTRY_ID = r'(?m)^{"type":.*?"id": ?"([^"]+)"'
 
-    ERROR_OUTCOMES = Outcome.ERROR, Outcome.TIMEOUT, Outcome.BAD_REQUEST
-    STATUSES = frozendict(complete="completed", block="blocked", fail="failed")  # By decision.
+
+class GoalLoop(Loop):
+    """Pursues a goal in one conversation. Each commit closes one task."""
+
+    ERROR_OUTCOMES = Outcome.ERROR, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.BAD_REQUEST
     stall_count = 0
 
-    def validate_objective(self) -> tuple[str, list[Any]]:
-        validate_session_file(self.state.session)
+    def validate_objective(self) -> tuple[str, list[str]]:
+        validate_session_file(self.record.session)
         return f"goal: {shorten_text(self.options.goal, 100)}", []
 
     def run(self, retry_blocked: bool) -> NoReturn:
-        goal = self.options.goal
         while True:
-            run = AgentRun(self.store, render_goal_prompt(self.state, time.time()))
-            self.run_iteration(IterationRecord(task=goal), goal, partial(self.run_agent, run))
-            self.finalize_iteration()
-            if exit := self.find_exit(self.record):
-                if self.committing_tree and exit.status in ("blocked", "stalled"):
-                    self.committing_tree.require_no_obstacle(self.committing_tree.read_status())
-                raise exit
-            offset = get_file_size(self.state.session)
+            self.raise_pending_pause(Cause.FILES)
+            record = self.record
+            if record.outcome == Outcome.COMPLETED:
+                raise LoopExit(Status.COMPLETED, record.summary, record.evidence, Origin.AGENT)
+            self.run_iteration()
+            self.raise_decided_exit(self.record)
+            offset = get_file_size(self.record.session)
             self.wait_after_iteration(self.get_delay)
-            self.require_no_fork(offset)
+            if self.record.outcome != Outcome.COMPLETED:
+                self.require_no_fork(offset)
+
+    def run_iteration(self) -> None:
+        goal = self.options.goal
+        records = self.store.records
+        self.prepare_iteration()
+        prompt = Prompt(Role.GOAL, render_goal_prompt(self.state, records, time.time()))
+        record = IterationRecord(task=goal)
+        with self.record_iteration(record, shorten_text(goal)):
+            self.client.continue_session(record.session)
+            run = AgentRun(self.controller, record, prompt)
+            self.record_decision(self.runner.run_prompt(run, prompt.text))
+            if record.decision == DecisionKind.COMPLETE:
+                if commands := format_items(find_processes(self.client.agent_tag).values(), "; "):
+                    record.observations[Observation.PROCESSES] = commands
+                self.confirm_completion(records)
+                self.verify_work(Prompt(Role.REVIEW, goal), records)
+                self.store.advance_phase(Phase.ACCEPTING)
+                self.committer.commit(record)
+                self.record_completion()
+            elif record.decision == DecisionKind.CONTINUE and self.options.commit:
+                self.commit_progress()
+        self.finalize_iteration()
+
+    def commit_progress(self) -> None:
+        status = self.tree.read_status()
+        if not status.changes and status.head == self.state.work_tree.base.head:
+            return
+        try:
+            self.checker.require_pass(self.options.goal)
+            self.store.advance_phase(Phase.ACCEPTING)
+            self.committer.commit(self.record)
+        except IterationError as error:
+            if error.outcome == Outcome.REJECTED:
+                error.outcome = Outcome.CONTINUED  # The changes stay, and this is not a stall.
+            raise
+
+    def finalize_iteration(self) -> None:
+        record = self.record
+        if record.is_active:
+            if self.recover_acceptance() and record.decision == DecisionKind.COMPLETE:
+                self.record_completion()
+            self.record_changes()
+            self.store.advance_phase(Phase.FINALIZED)
+        if record.phase == Phase.FINALIZED and (
+            record.commit or record.outcome == Outcome.COMPLETED
+        ):
+            self.close_task()
 
     def get_delay(self) -> float:
         return self.options.every or max(1, self.record.delay_seconds)
 
-    def find_exit(self, record: IterationRecord) -> LoopExit | None:
-        """Count the stalls, and return the exit that `record` causes, if any."""
-        match record.outcome:
-            case Outcome.COMPLETED | Outcome.BLOCKED:
-                exit = LoopExit(
-                    self.STATUSES[record.decision], record.summary, record.evidence, "agent"
-                )
-                exit.has_question = record.decision == "block"
-                return exit
-            case Outcome.NO_DECISION:
-                return LoopExit("protocol_error", "No valid decision.", record.reason, "agent")
-            case Outcome.REJECTED | Outcome.REPETITION:
-                self.stall_count += 1
-                if 0 < self.options.max_stalls <= self.stall_count:
-                    origin = "agent" if ":" in record.reason else "extension"
-                    return LoopExit("stalled", "Reached --max-stalls.", record.reason, origin)
-            case Outcome.CONTINUED:
-                self.stall_count = 0
-        return None
-
-    def run_agent(self, run: AgentRun) -> None:
-        record = self.record
-        tree = self.committing_tree
-        if not self.client.is_running:
-            self.client.start(self.state.session)
-        self.record_decision(AgentRunner(self.controller, self.client, run).run_prompt())
-        if record.decision == "complete":
-            self.require_no_processes()
-            self.verify_work(self.options.goal, run, self.store.records)
-        if tree and record.outcome != Outcome.BLOCKED:
-            status = tree.read_status()
-            if status.changes or status.head != tree.baseline.base_commit:
-                self.commit_iteration(tree)
-        if record.decision == "complete":
-            record.outcome = Outcome.COMPLETED
-
-    def commit_iteration(self, tree: WorkTree) -> None:
-        record = self.record
-        try:
-            if record.decision == "continue":
-                require_passing_check(self.state)
-            commit_changes(tree, record.summary, record.evidence and f"Evidence: {record.evidence}")
-        except IterationError as error:
-            if error.outcome == Outcome.REJECTED and record.decision == "continue":
-                error.outcome = Outcome.CONTINUED  # The changes stay, and this is not a stall.
-            raise
-
-    def require_no_processes(self) -> None:
-        """Reject one completion that may depend on processes that end with the loop."""
-        commands = format_items(find_processes(self.client.agent_tag).values(), "\n")
-        if commands and all(
-            item.outcome != Outcome.PROCESSES_RUNNING for item in self.store.records
-        ):
-            reason = (
-                "background processes are running, and end with the loop. If the objective needs"
-                " them, restart them with `env -u PILOOP_RUN`; then complete again"
+    def raise_decided_exit(self, record: IterationRecord) -> None:
+        """Count the stalls, and raise if the goal cannot continue after `record`."""
+        if record.outcome == Outcome.CONTINUED:
+            self.stall_count = 0
+        elif record.outcome in (Outcome.REJECTED, Outcome.REPETITION):
+            self.stall_count += 1
+            if 0 < self.options.max_stalls <= self.stall_count:
+                self.committer.require_safe_state()
+                evidence = describe_reason(record)
+                raise LoopExit(Status.STALLED, "Reached --max-stalls.", evidence, record.origin)
+        elif record.outcome == Outcome.NO_DECISION:
+            raise LoopExit(Status.PROTOCOL_ERROR, "No valid decision.", record.reason)
+        elif record.decision == DecisionKind.FAIL:
+            raise LoopExit(Status.FAILED, record.summary, record.evidence, Origin.AGENT)
+        elif record.decision == DecisionKind.BLOCK:
+            self.committer.require_safe_state()
+            raise LoopExit(
+                Status.BLOCKED, record.summary, record.evidence, Origin.AGENT, answer_prefixes=[""]
             )
-            raise IterationError(Outcome.PROCESSES_RUNNING, reason, commands)
-
-    def finalize_iteration(self) -> None:
-        if not self.record.is_finalized:
-            self.recover_iteration(self.record.summary)
-            self.record.is_finalized = True
 
     def require_no_fork(self, offset: int) -> None:
         """Pause if the session file has an entry after `offset` that pi does not know."""
-        path = self.state.session
+        path = self.record.session
         validate_session_file(path)
         # A restarted pi adopts whatever the file contains.
         with suppress(IterationError, FileNotFoundError), open(path, "rb") as file:
             file.seek(offset)
-            text = os.fsdecode(file.read())
-            for entry_id in re.findall(r'(?m)^{"type":.*?"id": ?"([^"]+)"', text):
+            for entry_id in re.findall(SESSION_ENTRY_ID, os.fsdecode(file.read())):
                 if not self.client.request("get_entries", since=entry_id).get("success"):
-                    raise LoopExit("forked", f"Another process appended to {path}.")
+                    raise LoopExit(Status.FORKED, f"Another process appended to {path}.")
 
 
 def list_enabled_flags(options: Options, names: list[str]) -> list[str]:
@@ -4483,40 +5903,65 @@ def validate_options(options: Options) -> None:
     validate_commands(vars(options))
 
 
-def validate_loop(loop: Loop, previous_options: Options | None, is_doctor: bool) -> None:
-    """Raise UsageError for whatever is detectable before a model call, and log the start line."""
-    state = loop.state
+def validate_models(loop: Loop) -> list[str]:
+    """Start pi, which resolves each model's name and thinking level. Return the warnings."""
     options = loop.options
     client = loop.client
-    description, warnings = loop.validate_objective()
-    idle_exit = None if is_doctor else loop.idle_exit
-    if idle_exit and loop.store.is_new:
-        raise idle_exit
-    validate_options(options)
-    if options.commit:
-        try:  # Outside a repository, the constructor raises with git's reason.
-            validate_work_tree(loop.tree or WorkTree(loop.store, GitRepository()))
-        except LoopExit as error:
-            raise UsageError(f"Cannot use --commit. {error.summary} {error.evidence}") from error
-        except FileNotFoundError as error:
-            raise UsageError("--commit requires git 2.34 or later. Install it.") from error
-    if not idle_exit or idle_exit.status != "completed":
-        warnings += validate_pi(client, state.session if options.goal else "")
-        state.model = client.model
-        description += f" | {state.model} | pi {client.session['version']}"
-        if options.review and options.review_model:
-            warnings += validate_pi(loop.reviewer.client)
-    if options.goal and not client.session["file"]:
+    reviewer = loop.reviewer.client
+    client.default_model = loop.state.model
+    warnings = validate_pi(client, "--model", loop.record.session if options.goal else "")
+    loop.state.model = client.model
+    loop.tree.session_file = client.session_file
+    if options.goal and not client.session_file:
         raise UsageError("A goal requires a session file. Remove --no-session.")
+    if options.fallback_model:
+        reviewer.default_model = parse_model(options.fallback_model)
+        warnings += validate_pi(reviewer, "--fallback-model")
+        loop.selector.fallback = reviewer.model
+        reviewer.close()
+    reviewer.default_model = client.model
+    if options.review and options.review_model:
+        reviewer.default_model = parse_model(options.review_model)
+        warnings += validate_pi(reviewer, "--review-model")
+    return warnings
+
+
+@contextmanager
+def reject_git_failure() -> Iterator[None]:
+    try:
+        yield
+    except LoopExit as error:
+        if error.status != Status.BLOCKED:  # A control request.
+            raise
+        evidence = "" if error.evidence in error.summary else error.evidence
+        raise UsageError(f"Cannot use --commit. {error.summary} {evidence}") from error
+
+
+def validate_loop(loop: Loop, previous_options: Options | None, needs_pi: bool) -> None:
+    """Raise UsageError for whatever is detectable before a model call, and log the start line."""
+    options = loop.options
+    validate_options(options)
+    description, warnings = loop.validate_objective()
+    parts = [description]
+    with reject_git_failure():
+        environment = loop.committer.get_agent_environment()
+    loop.client.environment = loop.reviewer.client.environment = environment
+    if needs_pi:
+        warnings += validate_models(loop)
+        fallback = add_label(", fallback ", str(loop.selector.fallback or ""))
+        parts += [f"{loop.state.model}{fallback}", f"pi {loop.client.session['version']}"]
+    with reject_git_failure():
+        loop.committer.validate(loop.store.is_new)
     unset = [name for name in SAFEGUARD_OPTIONS if not getattr(options, name)]
     if previous_options and (dropped := list_enabled_flags(previous_options, unset)):
-        warnings.append(f"the previous loop had {format_items(dropped)}; this one does not")
-    verification = " ".join(list_enabled_flags(options, VERIFICATION_OPTIONS))
-    resumed = not loop.store.is_new and f"resumed after {format_totals(state)}"
-    log("start", join_parts(" | ", description, verification, format_limits(options), resumed))
+        warnings.append(f"the previous loop had {format_items(dropped)}; this new one does not")
+    parts += [" ".join(list_enabled_flags(options, VERIFICATION_OPTIONS)), format_limits(options)]
+    if not loop.store.is_new:
+        parts.append(f"resumed after {format_usage(loop.state.totals)}")
+    log("start", join_nonempty(" | ", *parts))
     for warning in dict.fromkeys(filter(None, warnings)):
         log("warn", warning)
-    validate_check(state)
+    loop.checker.validate()
 
 
 def convert_to_exit(error: Exception, options: Options) -> LoopExit:
@@ -4524,13 +5969,14 @@ def convert_to_exit(error: Exception, options: Options) -> LoopExit:
     if isinstance(error, LoopExit):
         return error
     if isinstance(error, OSError):
-        return LoopExit("agent_error", f"A file operation failed: {error}")
+        return LoopExit(Status.AGENT_ERROR, f"A file operation failed: {error}", str(error))
     if not isinstance(error, UsageError):
-        return LoopExit("interrupted", f"Internal error: {error!r}", traceback.format_exc())
+        return LoopExit(Status.INTERRUPTED, f"Internal error: {error!r}", traceback.format_exc())
     if options.goal:
-        return LoopExit("agent_error", str(error), resume_options="--session ''")
+        return LoopExit(Status.AGENT_ERROR, str(error), str(error), resume_options="--session ''")
     paths = [os.path.abspath(path) for path in (".piloop/plan.md", options.plan)]
-    exit = LoopExit("protocol_error", f"{error} The last copy of the plan is .piloop/plan.md.")
+    evidence = "The last copy of the plan is .piloop/plan.md."
+    exit = LoopExit(Status.PROTOCOL_ERROR, str(error), evidence)
     if not Plan(read_raw_text(options.plan, MB)).tasks:
         exit.repair_command = "cat {} >> {}".format(*map(shlex.quote, paths))
     return exit
@@ -4545,86 +5991,127 @@ def log_errors(options: Options) -> Iterator[None]:
         log("warn", convert_to_exit(error, options).summary)
 
 
+def list_final_warnings(loop: Loop) -> list[str]:
+    """Name the work that is not where the user expects it."""
+    warnings = [
+        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, facts)}'
+        for record in loop.store.records
+        if record.phase == Phase.CLOSED or record is loop.record
+        for kind, facts in record.observations.items()
+        if kind in (Observation.LOSS, Observation.STASH)
+    ]
+    with log_errors(loop.options):
+        warnings += filter(None, loop.committer.list_final_warnings())
+    return warnings
+
+
 def save_final_status(loop: Loop, exit: LoopExit) -> None:
     state = loop.state
     store = loop.store
     terminate_processes(loop.client.agent_tag)
     with log_errors(loop.options):
         loop.finalize_iteration()
-    with log_errors(loop.options):
-        if exit.status in ENDED_STATUSES and not loop.options.goal:
-            store.write(PLAN_COPY_FILE, read_text(loop.options.plan, "The plan", MAX_PLAN_BYTES))
-        elif loop.tree:
-            pause_baseline(loop.tree)
+    if exit.status not in ENDED_STATUSES:
+        with log_errors(loop.options), loop.tree.tolerate_failure():
+            loop.tree.pause()
+    elif not loop.options.goal:
+        with log_errors(loop.options):
+            store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
+    warnings = list_final_warnings(loop)
     store.update_elapsed_time()
     # A control request takes precedence over an error that it caused.
     state.exit = exit if exit.status in ENDED_STATUSES else loop.controller.immediate_exit or exit
+    state.exit.warnings = warnings
     with log_errors(loop.options):
         store.save()
         if state.has_ended:
             store.archive()
+            with loop.tree.tolerate_failure():
+                loop.tree.delete_refs()
+
+
+def run_attention_hook(state: LoopState) -> None:
+    result = run_command(
+        ["sh", "-c", state.options.on_attention],
+        lambda: 1 if reactor.is_forced else HOOK_TIMEOUT_SECONDS,
+        serialize(build_envelope(state)),
+        interruptible=False,
+        PILOOP_STATUS=state.exit.status,
+        PILOOP_SUMMARY=state.exit.summary,
+    )
+    if result.has_failed:
+        log("warn", f"--on-attention {result}: {result.output[-500:]}")
 
 
 def finish_loop(loop: Loop, exit: LoopExit) -> int:
     """Save the final status, terminate all processes, print the status and run the hook."""
     state = loop.state
+    client = loop.client
     save_final_status(loop, exit)
     exit = state.exit
     needs_attention = exit.exit_code <= LAST_ATTENTION_EXIT_CODE
-    has_conversation = loop.options.goal and os.path.exists(state.session)
-    if needs_attention and has_conversation and loop.client.is_running:
-        notice = json.dumps(f"piloop's status is {exit.status}: {exit.summary}")
+    has_conversation = loop.options.goal and os.path.exists(loop.record.session)
+    if needs_attention and has_conversation and client.is_running:
+        notice = (
+            f"piloop's status is {exit.status}: {exit.summary}\n({exit.origin}) {exit.evidence}"
+        )
+        request_id = client.send("prompt", message=f"/piloop-notice {json.dumps(notice)}")
         with suppress(IterationError):
-            loop.client.request("prompt", interruptible=False, message=f"/piloop-notice {notice}")
+            client.wait_for_response(request_id, interruptible=False)
     loop.close_clients()
     terminate_processes(reactor.run_tag)
     for line in render_status(state):
         log(*line)
     if needs_attention and loop.options.on_attention:
-        failure, output = run_command(
-            ["sh", "-c", loop.options.on_attention],
-            lambda: 1 if reactor.is_forced else HOOK_TIMEOUT_SECONDS,
-            serialize(build_envelope(state)),
-            interruptible=False,
-            PILOOP_STATUS=exit.status,
-            PILOOP_SUMMARY=exit.summary,
-        )
-        if failure:
-            log("warn", f"--on-attention {failure}: {output[-500:]}")
+        run_attention_hook(state)
     pending = loop.controller.immediate_exit
-    if pending and pending.status == "stopped" and not state.has_ended:  # It came during the hook.
+    if pending and pending.status == Status.STOPPED and not state.has_ended:  # During the hook.
         return finish_loop(loop, pending)
     for line in list_next_lines(state):
         log(*line)
     return exit.exit_code
 
 
-def run_loop(loop: Loop, previous_options: Options | None, retry_blocked: bool) -> int:
-    """Recover, validate, run until the loop pauses or ends, and return the exit code."""
+def recover_loop(loop: Loop, accepted_cause: Cause) -> None:
+    """Finish the last iteration, and separate the user's changes during the pause from the task."""
+    loop.state.pending_pauses.pop(accepted_cause, None)
+    loop.finalize_iteration()
+    record = loop.record
+    has_open_task = record.phase != Phase.CLOSED and record.outcome != Outcome.COMPLETED
+    if not loop.store.is_new:
+        with loop.tree.tolerate_failure():
+            loop.tree.resume(has_open_task, accepted_cause == Cause.GIT)
+    loop.store.save()
+    loop.committer.require_index_unlocked()
+
+
+def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.Namespace) -> int:
+    """Validate, recover, run until the loop pauses or ends, and return the exit code."""
     state = loop.state
     store = loop.store
-    accepted_cause = state.exit.cause
+    # Cron may have started `run`, so only `resume` accepts what a pause asked the user to inspect.
+    accepted_cause = state.exit.cause if arguments.command == "resume" else Cause.NONE
+    has_paused_loop = not store.is_new and not state.has_ended
     state.exit = LoopExit()
     state.log_offset = get_file_size(LOG_PATH)
     try:
+        store.save()
         loop.controller.start_serving()
         terminate_processes(get_directory_tag())
-        with suppress(LoopExit):  # Its cause is pending, or occurs again below.
-            loop.finalize_iteration()
-        validate_loop(loop, previous_options, is_doctor=False)
+        idle_exit = loop.find_idle_exit()
+        if idle_exit and not has_paused_loop:
+            raise idle_exit
+        needs_pi = not idle_exit or idle_exit.status != Status.COMPLETED
+        validate_loop(loop, previous_options, needs_pi)
         os.chmod(STATE_DIRECTORY, 0o700)
-        state.pending_pauses.pop(accepted_cause, None)
-        store.write(GUARD_FILE, "")
         store.activate()
-        loop.finalize_iteration()
-        if loop.tree:
-            resume_baseline(loop.tree, accepted_cause == "git")
-        store.save()
-        loop.run(retry_blocked)
+        recover_loop(loop, accepted_cause)
+        loop.run(arguments.retry_blocked)
     except Exception as error:
         exit = convert_to_exit(error, loop.options)
         if not store.is_active:
-            if store.is_new or exit.status != "stopped":
+            store.directory.write(STARTING_FILE, "")
+            if not has_paused_loop or exit.status != Status.STOPPED:
                 raise
             store.activate()
         return finish_loop(loop, exit)
@@ -4663,8 +6150,10 @@ and all text that belongs to no task, but not the other tasks.
 - Put the context, the constraints and the test command at the top.
 - Make each task self-contained, verifiable and shorter than 30 minutes. Name its files.
 - Indent details under their task. Nested checkboxes run before their parent.
-- A heading such as `## Task 1: text` is one task, with all its checkboxes.
-- The tests must pass after each task. Mark what only a person can do with `[MANUAL]`.
+- A heading such as `## Task 1: text`, or a checkbox `- [ ] Task: text`, is one task with all
+  the checkboxes under it.
+- The tests must pass after each task, so a failing test and its implementation are one task.
+- Mark what only a person can do with `[MANUAL]`.
 
 `{program} run --dry-run` shows how the plan is read.
 
@@ -4676,20 +6165,22 @@ and all text that belongs to no task, but not the other tasks.
 ## Monitor it
 
 `{program} status` shows the status and the next command, and `report` the result of each task.
-`steer TEXT` sends the agent a note. `pause`, `resume` and `stop` control the loop.
+`steer TEXT` sends the agent a note. `pause`, `resume` and `stop` control the loop. `resume` also
+continues a completed plan that has new tasks.
 """
 
 
 def parse_duration(text: str) -> float:
-    terms = re.findall(rf"({NUMBER}) *([dhms]?)", text.lower())
+    terms = re.findall(DURATION_TERM, text.lower())
     return min(
         sum(float(value) * UNIT_SECONDS[unit or "s"] for value, unit in terms), MAX_DELAY_SECONDS
     )
 
 
+DURATION_TERM = rf"({NUMBER}) *([dhms]?)"
 DURATION = rf"{NUMBER}|(?i:{NUMBER} *[dhms] *){{1,4}}"
 # For each metavar: the pattern of a valid value, its conversion, and its description.
-VALUE_FORMATS: Json = {
+VALUE_FORMATS: dict[str, tuple[str, Callable[[str], float | str], str]] = {
     "DURATION": (DURATION, parse_duration, "a duration such as 90, 15m, 1h30m or 2d"),
     "INTERVAL": (f"auto|{DURATION}", parse_duration, "auto, or a duration such as 15m or 1h30m"),
     "N": (r"\d{1,15}", int, "a whole number"),
@@ -4697,24 +6188,24 @@ VALUE_FORMATS: Json = {
 }
 
 
-def parse_option(metavar: str, traits: str, text: str) -> Any:
+def parse_option(metavar: str, traits: str, text: str) -> float | str:
     text_format = f"|{metavar}" if "|" in metavar else "(?s).*", str, metavar
     pattern, convert, expected = VALUE_FORMATS.get(metavar, text_format)
     if not re.fullmatch(pattern, text):
-        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+        raise argparse.ArgumentTypeError(f'must be {expected}, not "{text}"')
     if "positive" in traits and not re.search("[1-9]|auto", text):
-        raise argparse.ArgumentTypeError("expected a value above 0")
+        raise argparse.ArgumentTypeError(f'must be above 0, not "{text}"')
     return convert(text)
 
 
 def read_argument_text(text: str, name: str) -> str:
-    text = read_text(0, name) if text == "-" else text
+    text = read_text(text) if text == "-" else text
     if not text.strip() or len(os.fsencode(text)) > MAX_TEXT_BYTES:
         raise UsageError(f"{name} must not be empty, or longer than 256 KB.")
     return text.strip()
 
 
-def get_given_options(arguments: Any) -> Json:
+def get_given_options(arguments: argparse.Namespace) -> Json:
     given = {
         name: value
         for name, value in vars(arguments).items()
@@ -4750,7 +6241,7 @@ def require_resumable(options: Options, given: Json, command: str) -> None:
             f" `{program} stop`."
         )
     if command != "resume" and os.stat(STATE_DIRECTORY).st_mode & 0o777 != 0o700:
-        commands = join_parts(
+        commands = join_nonempty(
             "; ", options.pi_bin, *options.pi_args, options.check, options.on_attention
         )
         raise UsageError(
@@ -4759,43 +6250,49 @@ def require_resumable(options: Options, given: Json, command: str) -> None:
         )
 
 
-def prepare_state(store: StateStore, arguments: Any, given: Json) -> None:
+def prepare_state(store: StateStore, arguments: argparse.Namespace, given: Json) -> None:
     """Make `store` hold the loop that `arguments` start or resume."""
-    if not store.is_new:
-        require_resumable(store.state.options, given, arguments.command)
-    elif arguments.command == "resume":
+    state = store.state
+    is_resume = arguments.command == "resume"
+    is_extended = is_resume and state.exit.status == Status.COMPLETED and not state.options.goal
+    if is_extended or not (store.is_new or state.has_ended):
+        require_resumable(state.options, given, arguments.command)
+    elif is_resume:
         raise UsageError("There is no paused loop in this directory. `run` starts one.")
     else:
-        store.state = LoopState()
+        state = store.state = LoopState()
         store.records = []
+        store.is_new = True
         if "goal" in given:
-            store.state.options = Options(goal=given["goal"], max_duration=UNIT_SECONDS["d"])
-    if store.state.options.goal and arguments.retry_blocked:
+            state.options = Options(goal=given["goal"], max_duration=parse_duration("24h"))
+    if state.options.goal and arguments.retry_blocked:
         raise UsageError("--retry-blocked applies to a plan, not a goal. Remove it.")
-    store.state.is_detached = arguments.detach
-    apply_options(store.state, given)
+    state.is_detached = arguments.detach
+    apply_options(state, given)
 
 
-def print_dry_run(store: StateStore) -> None:
+def print_dry_run(store: StateStore, git: GitRepository) -> None:
     state = store.state
-    notes = AgentRun(store, "").take_notes()
+    tree = WorkTree(git, state.work_tree, state.options, store.directory)
+    with suppress(GitError):
+        state.work_tree.base.has_uncommitted_work = tree.has_uncommitted_work(git.read_status())
     if state.options.goal:
-        prompt = join_paragraphs(render_goal_prompt(state, time.time()), notes)
-        return write_output(sanitize_text(prompt) + "\n")
-    plan = read_initial_plan(PlanFile(state.options), store.is_new)
+        prompt = render_goal_prompt(state, store.records, time.time())
+        notes = render_user_notes([], state.pending_notes)
+        return write_output(sanitize_text(join_paragraphs(prompt, notes)) + "\n")
+    plan = read_runnable_plan(PlanFile(state.options), store.is_new)
     text = "".join(f"{node.line + 1} {node.state} {node.text}\n" for node in plan.states) + "\n"
     if task := plan.find_next_task():
         _, template = read_template(state.options)
         prompt = render_plan_prompt(state, store.records, template, plan, task)
-        context = build_shared_context(state.options, plan, task)
-        text += join_paragraphs(context, prompt, notes) + "\n"
+        text += join_paragraphs(build_shared_context(state.options, plan, task), prompt) + "\n"
     write_output(sanitize_text(text))
     if warning := format_suspect_lines(plan):
         print(f"piloop: {warning}", file=sys.stderr)
 
 
 def flush_output() -> None:
-    for _ in range(400):  # Nobody may be reading.
+    for _ in range(400):  # Wait at most 2 s, because stdout may have no reader.
         if logger.stdout_queue.unfinished_tasks:
             time.sleep(0.005)
 
@@ -4823,72 +6320,89 @@ def detach() -> Callable[[], None]:
     return release_terminal
 
 
+def locate_state_directory(store: StateStore, git: GitRepository) -> None:
+    with suppress(GitError):  # Outside a repository, `.piloop` is a plain directory.
+        store.directory.use_git_directory(git.directory, git.common_directory / "info/exclude")
+
+
 @contextmanager
-def create_loop(store: StateStore) -> Iterator[Loop]:
+def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
     """Yield the loop of `store`, and leave no process, nor a directory without a loop."""
     existed = os.path.exists(STATE_DIRECTORY)
     try:
-        store.flush()
+        store.directory.flush()
     except OSError as error:
         raise UsageError(f"Cannot write .piloop: {error}.") from error
-    loop = GoalLoop(store) if store.state.options.goal else PlanLoop(store)
+    loop = GoalLoop(store, git) if store.state.options.goal else PlanLoop(store, git)
     try:
         yield loop
     finally:
         if not store.is_active:
             loop.close_clients()
             if not existed:
-                shutil.rmtree(STATE_DIRECTORY, ignore_errors=True)
+                store.directory.remove()
         flush_output()
 
 
-def handle_run(arguments: Any) -> int:
+def log_early_exit(exit: LoopExit) -> int:
+    """Report a control request during start-up, or a plan with nothing to run."""
+    log(exit.status.upper(), f"{exit.summary} | nothing was started")
+    log_lines("detail", exit.evidence)
+    if exit.exit_code <= LAST_ATTENTION_EXIT_CODE:
+        log("todo", "add tasks to the plan, or change a marker to [ ]")
+    words = sys.argv[1 + len(list_directory_options(sys.argv[1:])) :]
+    log("next", f"{get_program_command()} {shlex.join(words)}")
+    return exit.exit_code
+
+
+def handle_run(arguments: argparse.Namespace) -> int:
     """Handle `run`, `resume` and `doctor`."""
-    for text in arguments.unexpected:
+    if arguments.unexpected:
+        text = arguments.unexpected[0]
         raise UsageError(f"Unexpected argument {text!r}. Use --plan PATH or --goal TEXT.")
     given = get_given_options(arguments)  # This reads standard input, so it precedes the fork.
     is_read_only = arguments.dry_run or arguments.command == "doctor"
     on_running = detach() if arguments.detach and not is_read_only else lambda: None
     store = StateStore()
-    if is_read_only:
-        store.load_unlocked()
-    else:
+    git = GitRepository()
+    if not is_read_only:
         reject_own_agent()
         # `status` holds the lock for a moment.
         if not reactor.wait_until(lambda: try_lock(store.lock_descriptor), 1):
             raise UsageError(f"A loop is running here. See `{get_program_command()} status`.")
+    if not arguments.dry_run:
+        locate_state_directory(store, git)
+    if is_read_only:
+        store.load_read_only()
+    else:
         store.load()
     store.load_records()
-    previous_options = store.state.options if store.state.has_ended else None
-    if previous_options and not is_read_only:
-        store.archive()  # A crash or an earlier release may have left that undone.
+    previous_options = None
+    if store.state.has_ended and arguments.command != "resume":
+        previous_options = store.state.options
+        if not is_read_only and not store.directory.read(store.get_report_name()):
+            store.archive()  # A crash or an earlier release left that undone.
     prepare_state(store, arguments, given)
     if arguments.dry_run:
-        print_dry_run(store)
+        print_dry_run(store, git)
         return 0
-    with create_loop(store) as loop:
+    with create_loop(store, git) as loop:
         loop.on_running = on_running
         try:
             if not is_read_only:
-                return run_loop(loop, previous_options, arguments.retry_blocked)
-            store.state.check = CheckState()
-            validate_loop(loop, previous_options, is_doctor=True)
+                return run_loop(loop, previous_options, arguments)
+            store.state.check.command = ""  # The check must run again.
+            validate_loop(loop, previous_options, needs_pi=True)
             log("doctor", "the start-up validation passed")
             return 0
-        except LoopExit as exit:  # A control request, or a plan with nothing to run.
-            log(exit.status.upper(), f"{exit.summary} | nothing was started")
-            log_lines("detail", exit.evidence)
-            if exit is loop.idle_exit:
-                log("todo", f"add tasks to {loop.options.plan}, or change a marker to [ ]")
-            words = sys.argv[1 + len(list_directory_options(sys.argv[1:])) :]
-            log("next", f"{get_program_command()} {shlex.join(words)}")
-            return exit.exit_code
+        except LoopExit as exit:
+            return log_early_exit(exit)
 
 
-def load_existing_loop() -> tuple[StateStore, bool]:
+def load_existing_loop(includes_startup: bool = True) -> tuple[StateStore, bool]:
     store = StateStore()
-    is_locked = store.load_unlocked()
-    if STATE_FILE not in store.files:
+    is_locked = store.load_read_only(includes_startup)
+    if store.is_new:
         hint = "One is starting; try again." if is_locked else "`run` starts one."
         raise UsageError(f"There is no loop in this directory. {hint}")
     return store, is_locked
@@ -4907,7 +6421,7 @@ def follow_log(offset: int) -> int:
         time.sleep(TICK_SECONDS)
 
 
-def handle_status(arguments: Any) -> int:
+def handle_status(arguments: argparse.Namespace) -> int:
     store, is_locked = load_existing_loop()
     state = store.state
     if arguments.follow and is_locked:
@@ -4916,29 +6430,29 @@ def handle_status(arguments: Any) -> int:
         write_output(serialize(build_envelope(state)))
     else:
         objective = shorten_text(state.options.goal or state.options.plan)
-        print_lines(("loop", f"{objective} | {state.model} | {format_limits(state.options)}"))
+        parts = objective, str(state.model), format_limits(state.options)
+        print_lines(("loop", join_nonempty(" | ", *parts)))
         if state.latest_summary:
             print_lines(("agent", state.latest_summary))
         print_lines(*render_status(state), *list_next_lines(state))
     return state.exit.exit_code if arguments.follow else 0
 
 
-def handle_report(arguments: Any) -> None:
-    store, _ = load_existing_loop()
+def handle_report(arguments: argparse.Namespace) -> None:
+    store, _ = load_existing_loop(includes_startup=False)
     store.load_records()
     state = store.state
     plan = store.load_plan()
     if arguments.json:
-        tasks = [
-            item.build_json(state.options) for item in list_task_results(state, store.records, plan)
-        ]
+        has_repository = bool(state.work_tree.ref_prefix or state.options.commit)
+        results = list_task_results(state, store.records, plan)
+        tasks = [result.build_json(has_repository) for result in results]
         write_output(serialize(build_envelope(state) | {"tasks": tasks}))
     else:
-        next_command = render_next_command(state, get_program_command())
-        write_output(render_report(state, store.records, plan, next_command))
+        write_output(render_report(state, store.records, plan, get_program_command()))
 
 
-def handle_control(arguments: Any) -> None:
+def handle_control(arguments: argparse.Namespace) -> None:
     """Handle `pause`, `update`, `steer`, `abort` and `stop`."""
     reject_own_agent()
     request = {"command": arguments.command, "argument": getattr(arguments, "now", False)}
@@ -4952,13 +6466,15 @@ def handle_control(arguments: Any) -> None:
     store = StateStore()
     message = send_request(store, request)
     if not message:  # This process holds the lock now, so it serves its own request.
+        git = GitRepository()
+        locate_state_directory(store, git)
         store.load()
-        if store.is_new:
+        if store.is_new or store.state.has_ended:
             raise UsageError("There is no active loop in this directory.")
         store.load_records()
-        with create_loop(store) as loop:
+        with create_loop(store, git) as loop:
             store.activate()
-            message = loop.controller.handle_request(**request)
+            message = loop.controller.handle_request(request)
             if exit := loop.controller.immediate_exit:
                 terminate_processes(get_directory_tag())
                 finish_loop(loop, exit)
@@ -4966,7 +6482,7 @@ def handle_control(arguments: Any) -> None:
     write_output(message + "\n")
 
 
-def handle_bootstrap(arguments: Any) -> None:
+def handle_bootstrap(arguments: argparse.Namespace) -> None:
     os.makedirs(arguments.directory, exist_ok=True)
     for name, text in ("PLAN.md", STARTER_PLAN), (DEFAULT_PROMPT_FILE, PLAN_TEMPLATE):
         path = Path(arguments.directory, name)
@@ -4980,16 +6496,16 @@ def handle_bootstrap(arguments: Any) -> None:
     print_lines(("todo", "add your tasks to PLAN.md"), ("next", command))
 
 
-def handle_skill(_arguments: Any) -> None:
+def handle_skill(_arguments: argparse.Namespace) -> None:
     write_output(SKILL.format(program=shlex.join([sys.executable, os.path.abspath(__file__)])))
 
 
-COMMANDS: Json = {
+COMMANDS: dict[str, tuple[Callable[[argparse.Namespace], int | None], str]] = {
     "run": (handle_run, "run a plan or a goal; resumes a paused plan"),
     "status": (handle_status, "show the active loop, or else the last one"),
     "report": (handle_report, "show the result of each task, as Markdown"),
     "pause": (handle_control, "pause after the current iteration"),
-    "resume": (handle_run, "continue the paused loop; given options replace stored ones"),
+    "resume": (handle_run, "continue a paused loop or an extended plan, with its options"),
     "update": (handle_control, "change options of the active loop immediately"),
     "steer": (handle_control, "send the agent a note"),
     "abort": (handle_control, "end the current iteration; the loop continues"),
@@ -5066,6 +6582,10 @@ def build_parser(command_name: str) -> ArgumentParser:
 
 
 def main(words: list[str]) -> int:
+    if (
+        sys.getfilesystemencoding() != "utf-8"
+    ):  # Paths, arguments and the environment have any text.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     while os.open(os.devnull, os.O_RDWR) <= 2:  # After `>&-`, the next file would become stdout.
         pass
     try:

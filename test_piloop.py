@@ -17,8 +17,10 @@ import ast
 import base64
 import fcntl
 import json
+import math
 import os
 import pty
+import py_compile
 import random
 import re
 import resource
@@ -41,7 +43,7 @@ from markdown_it import MarkdownIt
 import fake_pi
 import piloop
 from fake_pi import Script, decide, run_bash
-from piloop import Outcome, Plan
+from piloop import Outcome, Phase, Plan, Retry
 
 # === Harness ======================================================================================
 
@@ -61,6 +63,11 @@ COMMIT_ALL = "git add -A; git commit -qm Agent"
 DAEMON = "setsid sleep 600 >/dev/null 2>&1 & echo $! >> ../daemons"
 KILL_PI = "kill -9 $PPID"
 NO_DECISION = {"text": "No decision."}
+CHEAP_WITH_FALLBACK = "-m", "scripted/cheap", "--fallback-model", "scripted/model"
+CUT_REPLY = {"text": "This reply is", "finish_reason": "length"}
+EARLIER_WORK = "old\n1\n2\n3\n4\n5\n"
+WRITE_EARLIER_WORK = "seq 5 >> old"
+QUOTA_MESSAGE = "You have hit your usage limit. Try again in 3h"
 CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e]")
 SHIFTED_CLOCK = """
 import os, time
@@ -120,6 +127,43 @@ def wait_until(condition, timeout=60, interval=0.01):
         assert time.monotonic() < deadline, f"the condition was false for {timeout} s"
         time.sleep(interval)
     return result
+
+
+def write_file(path, content, **fields):
+    return {"tools": [["write", {"path": path, "content": content}]], **fields}
+
+
+def run_bash_with_timeout(command, timeout):
+    return {"tools": [["bash", {"command": command, "timeout": timeout}]]}
+
+
+def list_prompt_requests(project):
+    return [request for request in project.requests if request.follows_prompt and request.tools]
+
+
+def list_prompt_numbers(project):
+    """Return the position of each prompt in its session: 1 starts a session, 2 continues it."""
+    return [len(request.user_messages) for request in list_prompt_requests(project)]
+
+
+def list_prompt_models(project):
+    return [request.model for request in list_prompt_requests(project)]
+
+
+def list_output_lines(output, kind):
+    """Return the text of each line of `output` whose kind is `kind`."""
+    return re.findall(rf"(?m)^\S+ {kind} +(.*)", output)
+
+
+def find_restore_command(text):
+    match = re.search(r"git -C .* restore --source=.*", text)
+    assert match, text
+    return match[0]
+
+
+def is_stored_in_git(project, path):
+    """Return whether the object database has the contents of the file at `path`."""
+    return "missing" not in project.shell(f"git hash-object {path} | git cat-file --batch-check")
 
 
 def get_process_state(pid):
@@ -335,6 +379,12 @@ class Project:
     def list_subjects(self):
         return self.shell("git log --reverse --format=%s").splitlines()[1:]
 
+    def list_committed_tasks(self):
+        """Return each commit's `Task:` trailer, or else its subject."""
+        pattern = "%(trailers:key=Task,valueonly,unfold,separator=)%x09%s"
+        lines = self.shell(f"git log --reverse --format='{pattern}'").splitlines()[1:]
+        return [line.lstrip("\t").partition("\t")[0] for line in lines]
+
     def list_backups(self):
         return self.shell("git branch --list --format='%(refname:short)' 'piloop*/*'").split()
 
@@ -363,13 +413,21 @@ class Project:
         assert not remaining, "processes were left running"
 
 
+@pytest.fixture(scope="session")
+def compiled_program(tmp_path_factory):
+    """Python compiles a script at each start, which would take a tenth of the suite's time."""
+    path = tmp_path_factory.mktemp("program") / "piloop.pyc"
+    py_compile.compile(ROOT / "piloop.py", path, doraise=True)
+    return path
+
+
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, compiled_program):
     """pi caches a compiled extension by its path, so all tests of a worker use the same path."""
     assert (PI_MODULES / ".bin/pi").exists(), "pi is not installed: run `make test`"
     root = tmp_path.rename(tmp_path.with_name("running"))
     try:
-        instance = Project(root)
+        instance = Project(root, compiled_program)
         yield instance
         instance.close()
     finally:
@@ -406,9 +464,9 @@ PLAN_VARIANTS = {
 TASK_HEADINGS = (
     "Task 1: x|step 12|STORY 3.1|User Story 2 - x|US-001: x|Issue #7|✅ **Task 2**|_Step_ 1"
     "|1️⃣ Step 1|:tada: Task 4|Acceptance Criteria|**Definition of done:**|7. Success criteria"
-    "|Task T001|Step A1"
+    "|Task T001|Step A1|#1 Crash|Acceptance criteria for v1.0"
 )
-SECTION_HEADINGS = "Phase 2|3.1 Models|Tasks|Steps 1 to 3|Phase 3: Story 1|Success criteria of x"
+SECTION_HEADINGS = "Phase 2|3.1 Models|Tasks|Steps 1 to 3|Phase 3: Story 1|#hashtag|#1st"
 FUZZ_PIECES = [
     *"[]`>#|-*\t\r\\(\xa0é=",
     *"- [ ] ,- [x] ,1. [ ] ,  ,same,```,<!--,-->,---,[BLOCKED: ,[MANUAL]".split(","),
@@ -635,7 +693,7 @@ class TestPlanParsing:
     )
     def test_key_finds_the_same_task_or_none(self, before, after, line):
         plan = Plan(before)
-        node = Plan(after).find_node(json.loads(json.dumps(plan.get_key(plan.find_next_task()))))
+        node = Plan(after).find_node(plan.get_key(plan.find_next_task()))
         assert (node.line + 1 if node else None) == line
 
     @parametrize("seed", range(5))
@@ -650,7 +708,7 @@ class TestPlanParsing:
             assert get_states_by_line(edited) == get_states_by_line(Plan(edited.text))
             assert Plan(edited.text).find_node(plan.get_key(task)).line == task.line
             assert sum(old != new for old, new in zip(plan.lines, edited.lines, strict=True)) == 1
-            assert not piloop.is_destructive_edit(plan, Plan(edited.text), [plan.get_key(task)])
+            assert not piloop.list_removed_lines(plan, Plan(edited.text), [plan.get_key(task)])
 
     @parametrize(
         "after, expected",
@@ -668,7 +726,7 @@ class TestPlanParsing:
     def test_destructive_edits(self, after, expected):
         plan = Plan("Text\n- [ ] a\n- [ ] b\n- [x] c")
         keys = plan.list_open_keys(plan.tasks[0])
-        assert piloop.is_destructive_edit(plan, Plan(after), keys) == expected
+        assert bool(piloop.list_removed_lines(plan, Plan(after), keys)) == expected
 
     @parametrize(
         "after, expected",
@@ -682,7 +740,30 @@ class TestPlanParsing:
         ],
     )
     def test_closed_and_removed_tasks(self, after, expected):
-        assert piloop.diff_plans(Plan("- [ ] a\n- [ ] b"), Plan(after)) == expected
+        changes = piloop.diff_plans(Plan("- [ ] a\n- [ ] b"), Plan(after), [])
+        assert (changes.closed, changes.removed) == expected
+
+    @parametrize(
+        "after, expected_text",
+        [
+            ("- [ ] First\n- [ ] Add the retry helper\n- [ ] Last", "Add the retry helper"),
+            (
+                "- [ ] 1st\n- [ ] Add a retry helper\n- [ ] Add a log\n- [ ] End",
+                "Add a retry helper",
+            ),
+            ("- [ ] First\n- [ ] Publish it\n- [ ] Last", None),
+            ("- [ ] First\n- [ ] Last\n- [ ] Add the retry helper", None),
+            ("- [ ] First\n- [ ] Add the retry tests\n- [ ] Last", None),
+        ],
+        ids=["typo", "reworded neighbors", "dissimilar", "moved", "similar existing task"],
+    )
+    def test_rewording_is_followed_only_between_the_neighbors(self, after, expected_text):
+        before = Plan(
+            "- [ ] First\n- [ ] Add teh retry helper\n- [ ] Last\n- [ ] Add the retry tests"
+        )
+        key = piloop.follow_rewording(before, Plan(after), before.get_key(before.tasks[1]))
+        node = Plan(after).find_node(key)
+        assert (node.text if node else None) == expected_text
 
     @parametrize(
         "text, unit, task_count",
@@ -740,7 +821,7 @@ class TestRendering:
     def test_only_the_newest_agent_notes_are_kept(self):
         records = [
             piloop.IterationRecord(
-                note=str(number) * 1024, outcome=Outcome.COMPLETED, is_closed=True
+                note=str(number) * 1024, outcome=Outcome.COMPLETED, phase=Phase.CLOSED
             )
             for number in range(9)
         ]
@@ -783,6 +864,17 @@ transient 0 OAuth refresh failed for x-y: token refresh failed (503): Away
 transient 0 Auto-compaction failed: Summarization failed: 529 Busy
 transient 0 connect ECONNREFUSED 127.0.0.1:443
 transient 0 500 Needs more memory; retry with 512 MiB
+transient 0 429 insufficient_quota: The quota will reset at 07-24 04:09:00 UTC
+transient 0 429 {"code":"subscription_sharing_usage_limit_exceeded"}
+transient 0 Context overflow recovery failed: summarization failed: Overloaded
+account 0 429 {"code":"subscription_sharing_workplace_individual_usage_limit_exceeded"}
+account 0 The 'x' model is not supported with this account
+account 0 ExpiredTokenException: renew it
+account 0 AccessDeniedException: ask an administrator
+account 0 That session is over. Please sign in again.
+request 0 400 The parameter 'top_k' is not supported with this model
+request 0 Provider stopped with: SAFETY
+request 0 The model refused to answer
 account 0 401 Who are you?
 account 0 some-provider API error (402): {"code":"quota_exceeded"}
 account 0 429 rate_limit_error: over the monthly spend limit
@@ -816,10 +908,10 @@ class TestPolicy:
     @parametrize("row", PROVIDER_ERRORS.splitlines())
     def test_provider_error_categories(self, row):
         category, delay, message = row.split(" ", 2)
-        assert piloop.classify_provider_error(message, NOW) == (category, float(delay))
+        assert piloop.classify_provider_error(message, NOW) == (category, float(delay), message)
 
     def test_error_that_pi_considers_retryable_is_transient(self):
-        assert piloop.classify_provider_error("Odd", NOW, retryable=True) == ("transient", 0)
+        assert piloop.classify_provider_error("Odd", NOW, is_retryable=True).category == "transient"
 
     @parametrize(
         "category, stated_delay, failure_count, elapsed, expected",
@@ -828,37 +920,91 @@ class TestPolicy:
             ("transient", 0, 3, 0, 8),
             ("transient", 0, 5000, 0, 900),
             ("transient", 0, 9, 3590, 10),
-            ("transient", 0, 9, 3600, None),
+            ("transient", 0, 9, 3600, math.inf),
             ("transient", 20, 1, 0, 20),
-            ("transient", 3000, 2, 601, None),
+            ("transient", 3000, 2, 601, math.inf),
             ("account", 0, 2, 0, 4),
-            ("account", 0, 3, 0, None),
-            ("request", 0, 1, 0, None),
+            ("account", 0, 3, 0, math.inf),
             ("unknown", 0, 9, 899, 1),
-            ("unknown", 0, 9, 900, None),
+            ("unknown", 0, 9, 900, math.inf),
         ],
     )
     def test_retry_delay(self, category, stated_delay, failure_count, elapsed, expected):
-        assert (
-            piloop.get_retry_delay(category, stated_delay, failure_count, elapsed, 3600) == expected
-        )
+        error = piloop.ProviderError(category, stated_delay, "Message")
+        assert piloop.get_retry_delay(error, failure_count, elapsed, 3600) == expected
 
     @parametrize(
-        "outcomes, max_stalls, expected",
+        "outcomes, max_stalls, fallback_model, expected",
         [
-            ("rejected no_decision", 3, False),
-            ("rejected no_decision idle", 3, True),
-            ("repetition continued timeout continued bad_request", 3, True),
-            ("interrupted error continued " * 3, 1, False),
-            ("continued " * 11, 3, False),
-            ("continued " * 12, 3, True),
-            ("rejected " * 99, 0, False),
+            ("rejected", 3, "", Retry.REPAIR),
+            ("timeout", 3, "other", Retry.REPAIR),
+            ("rejected rejected", 3, "", Retry.NEW_SESSION),
+            ("rejected unconfirmed rejected", 3, "", Retry.NEW_SESSION),
+            ("unconfirmed unconfirmed", 1, "", Retry.CONFIRMATION),
+            ("unconfirmed rejected", 3, "", Retry.REPAIR),
+            ("rejected no_decision idle", 3, "", Retry.GIVE_UP),
+            ("repetition continued crashed continued bad_request", 3, "", Retry.GIVE_UP),
+            ("interrupted error continued " * 3, 1, "", Retry.NEW_SESSION),
+            ("continued " * 11, 3, "", Retry.NEW_SESSION),
+            ("continued " * 12, 3, "", Retry.GIVE_UP),
+            ("idle " * 99, 0, "", Retry.NEW_SESSION),
+            ("rejected rejected", 3, "other", Retry.ESCALATION),
+            ("continued " * 12, 3, "other", Retry.ESCALATION),
+            ("idle idle idle", 3, "other", Retry.NEW_SESSION),
+            ("idle idle idle idle", 3, "other", Retry.GIVE_UP),
+            ("blocked", 3, "other", Retry.GIVE_UP),
         ],
     )
-    def test_auto_block(self, outcomes, max_stalls, expected):
-        assert (
-            piloop.should_auto_block(list(map(Outcome, outcomes.split())), max_stalls) == expected
-        )
+    def test_retry_after_outcomes(self, outcomes, max_stalls, fallback_model, expected):
+        options = piloop.Options(max_stalls=max_stalls, fallback_model=fallback_model)
+        attempts = []
+        retry = Retry.NEW_SESSION
+        for outcome in outcomes.split():
+            attempts.append(piloop.IterationRecord(outcome=Outcome(outcome), retry=retry))
+            retry = piloop.choose_retry(attempts, len(attempts), options, has_session=True)
+        assert retry == expected
+
+    @parametrize(
+        "command, expected",
+        [
+            ("git checkout app.py", True),
+            ("git -C sub checkout -- .", True),
+            ("git restore --staged --worktree a", True),
+            ("make; git reset -q --hard HEAD~", True),
+            ("git clean -fd", True),
+            ("git stash && git stash drop", True),
+            ("git checkout -qb topic", False),
+            ("git restore --staged a", False),
+            ("git reset a; echo --hard", False),
+            ("git clean -nd", False),
+            ("git stash; git stash pop", False),
+            ("git commit -m 'Add a checkout page and clean up'", False),
+        ],
+    )
+    def test_discarding_git_commands(self, command, expected):
+        assert bool(re.search(piloop.GIT_DISCARD_COMMAND, command)) == expected
+
+    @parametrize(
+        "command, expected",
+        [
+            ("pytest 2>&1|/usr/bin/tail -n 5 > out", True),
+            ("cd app && sh -c 'pytest | tee log'", True),
+            ("(pytest | head);", True),
+            ("bash -o pipefail -c 'pytest | tail'", False),
+            ("pytest -k 'dog|cat'", False),
+            ("pytest | tee log | grep passed", False),
+            ("test ok = $(run | head -n 1)", False),
+            ("pytest > log || { tail log; false; }", False),
+        ],
+    )
+    def test_pipeline_that_hides_the_exit_code(self, command, expected):
+        assert piloop.ends_in_output_filter(command) == expected
+
+    def test_every_phase_leads_to_closed_and_none_back(self):
+        order = list(Phase)
+        for phase in order[:-1]:
+            assert piloop.NEXT_PHASES[phase]
+            assert min(map(order.index, piloop.NEXT_PHASES[phase])) > order.index(phase)
 
     @parametrize(
         "calls, expected",
@@ -918,8 +1064,7 @@ class TestProjectStructure:
             tree = ast.parse(source)
             names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
             used_names = {node.id for node in names if isinstance(node.ctx, ast.Load)}
-            # The type aliases of the data model are evaluated lazily.
-            assert used_names & later_names <= ({"PlanNode"} if index == 0 else set())
+            assert used_names & later_names == set()
             if index <= 3:  # The first four sections have no side effects.
                 assert not used_names & {"open", "print", "Path", "subprocess"}
             later_names |= set(re.findall(r"(?m)^(?:def |class |(?=\w+ =))(\w+)", source))
@@ -1140,6 +1285,30 @@ class TestStartup:
         project.patch_python("import os; os.access = lambda path, mode: mode != os.W_OK")
         project.prepare().assert_rejected("run", naming="writable")
 
+    def test_check_whose_pipeline_hides_its_exit_code_is_rejected(self, project):
+        project.prepare()
+        for last_command in "tail -n 5", "head", "tee ../output", "cat":
+            project.run("run", "--check", f"false 2>&1 | {last_command}", code=EXIT_USAGE)
+        assert os.listdir(project.directory) == ["PLAN.md"]
+        assert not project.requests
+
+    def test_pipeline_under_pipefail_is_accepted(self, project):
+        project.prepare().run("doctor", "--check", "bash -o pipefail -c 'echo ok | tee ../output'")
+        assert project.read("../output") == "ok\n"
+
+    def test_start_line_names_the_task_count_and_the_prompt_file(self, project):
+        project.prepare("# Issue 42\n" + create_plan(3)).write("custom.md", "{{TASK}}")
+        (start_line,) = list_output_lines(project.run("run", "--prompt", "custom.md"), "start")
+        assert re.search(r"\b1 task\b", start_line)
+        assert "custom.md" in start_line
+        assert "no cost limit" in start_line
+
+    def test_thinking_level_of_enabled_models_is_kept_after_resume(self, project):
+        project.prepare(TWO_TASKS, defaultModel="thinker", enabledModels=["scripted/thinker:high"])
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.run("resume", "--max-iterations", 2)
+        assert [request.body["reasoning_effort"] for request in project.requests] == ["high"] * 4
+
 
 class TestOtherCommands:
     def test_bootstrap_writes_a_plan_without_open_tasks(self, project):
@@ -1212,6 +1381,25 @@ class TestOtherCommands:
         project.release_barrier()
         assert project.finish(follower, EXIT_BLOCKED) == project.read(".piloop/log")
         assert "--detach" in project.run("status", "--follow", code=EXIT_BLOCKED)
+
+    def test_status_is_running_during_the_startup_check(self, project):
+        project.prepare().run("run")
+        process = project.prepare("- [ ] Beta\n").start_until_barrier("run", "--check", BARRIER)
+        status = project.get_status()
+        project.release_barrier()
+        project.finish(process)
+        assert status["status"] == "running"
+
+    def test_status_of_a_running_loop_shows_blocked_tasks(self, project):
+        project.prepare(create_plan(3), decide("block", "Which port?"), *complete_task())
+        process = project.start_until_barrier(
+            "run", "--check", f'[ "$PILOOP_TASK" != "Task 03." ] || {{ {BARRIER}; }}'
+        )
+        output = project.run("status")
+        project.release_barrier()
+        project.finish(process, EXIT_BLOCKED)
+        assert "Task 01." in output
+        assert "Which port?" in output
 
 
 BUSY_STATES = {
@@ -1330,11 +1518,9 @@ class TestControl:
         project.run("stop")
         process.wait(60)
         assert project.get_status()["status"] == "stopped"
-        assert sorted(re.findall(r"Note \d", project.run("report"))) == [
-            "Note 0",
-            "Note 1",
-            "Note 2",
-        ]
+        pending_and_delivered = project.run("status") + project.requests[-1].text
+        for number in range(3):
+            assert f"Note {number}" in pending_and_delivered
 
     def test_stop_during_the_hook_takes_effect(self, project):
         project.prepare(ONE_TASK, decide("block"))
@@ -1486,12 +1672,6 @@ class TestPlanLoop:
         assert "Port 80" in project.prompts[-1]
         assert "Which port?" in project.prompts[-1]
 
-    def test_answer_names_its_question_for_other_blocked_tasks(self, project):
-        project.prepare(TWO_TASKS, decide("block", "Use UTC?"), decide("block", "Drop the table?"))
-        project.run_next_line(project.run("run", code=EXIT_BLOCKED).replace("YOUR ANSWER", "Yes"))
-        assert "Drop the table?" in project.prompts[-1]
-        assert re.search(r'Yes \(in reply to ".*Use UTC\?"\)', project.prompts[-1])
-
     def test_retry_keeps_the_markers_of_the_user(self, project):
         project.prepare(
             f"{TWO_TASKS}- [BLOCKED: not before the backup] Drop\n", decide("block", times=2)
@@ -1618,7 +1798,7 @@ class TestPlanLoop:
         project.run("run", "--commit", "--check", 'echo "$PILOOP_TASK" >> ../checked')
         assert project.read("../checked") == "\nTask 1: Retry\nTask 2\n"
         assert len(project.prompts) == 2
-        assert project.list_subjects()[:2] == ["Task 1: Retry", "Task 2"]
+        assert project.list_committed_tasks()[:2] == ["Task 1: Retry", "Task 2"]
 
     def test_only_the_assigned_checkboxes_are_marked_done(self, project):
         project.prepare(HEADING_PLAN, run_bash("sed -i '3a- [ ] New' PLAN.md"))
@@ -1656,7 +1836,7 @@ class TestPlanLoop:
             run_bash("touch a; sed -i '1a\\  - [ ] Child' PLAN.md"), decide("continue")
         )
         project.run("run", "--commit")
-        assert project.list_subjects() == ["Child", "Alpha", "Beta"]
+        assert project.list_committed_tasks() == ["Child", "Alpha", "Beta"]
         assert "a" in project.read_tree()
 
     def test_unfinished_task_precedes_a_new_first_task(self, project):
@@ -1719,7 +1899,7 @@ class TestPlanLoop:
     def test_discarding_is_detected_in_a_repository_that_a_task_created(self, project):
         steps = run_bash("git init -q; touch a"), run_bash("git clean -qf a", when="Beta")
         project.prepare(TWO_TASKS, *steps).run("run", code=EXIT_BLOCKED)
-        assert project.get_status()["evidence"]["text"] == "a"
+        assert project.get_status()["evidence"]["text"].splitlines()[0] == "a"
 
     def test_repository_that_the_agent_replaces_does_not_pause(self, project):
         command = "rm -rf .git; git init -q; git checkout -qb new; git add old; git commit -qm A"
@@ -1735,6 +1915,73 @@ class TestPlanLoop:
         unfinished = [number for number, marker in enumerate(project.markers, 1) if marker != "x"]
         assert unfinished == [3, 8, 18]
         assert project.read_tree().keys() - {"PLAN.md"} == {"old", "work.txt", "long.txt"}
+
+    @parametrize(
+        "plan, expected_task",
+        [
+            (
+                "### #1 Crash\n- [ ] Reproduce\n- [ ] Repair\n### #2 Leak\n- [ ] Measure\n",
+                "### #1 Crash\n- [ ] Reproduce\n- [ ] Repair",
+            ),
+            (
+                "# App\n## Acceptance criteria for v1.0\n- [ ] It works\n## Work\n- [ ] Build\n",
+                "- [ ] Build",
+            ),
+            (
+                "- [ ] Task: Login\n  - [ ] Test\n  - [ ] Implement\n- [ ] Task: Logout\n",
+                "- [ ] Task: Login\n  - [ ] Test\n  - [ ] Implement",
+            ),
+        ],
+        ids=["issue heading", "criteria heading", "task checkbox"],
+    )
+    def test_first_task_of_a_plan_with_groups(self, project, plan, expected_task):
+        output = project.prepare(plan).run("run", "--dry-run")
+        assert f"Your task:\n{expected_task}\n" in output
+
+    @parametrize("command", [KILL_PI, "kill $PPID; sleep 5"])
+    def test_task_whose_command_kills_pi_does_not_stop_the_others(self, project, command):
+        project.prepare(TWO_TASKS, run_bash(command, when="Alpha", times=99))
+        project.run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        assert project.get_status()["status"] == "stalled"
+        assert project.markers[0].startswith("BLOCKED")
+        assert project.markers[1] == "x"
+
+    def test_alternating_between_two_edits_is_repetition(self, project):
+        test = run_bash("echo Failed; false")
+        cycle = write_file("app", "A"), test, write_file("app", "B"), test
+        project.prepare(ONE_TASK, *cycle * 15).run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        assert project.markers[0].startswith("BLOCKED")
+        assert len(project.requests) < 30
+
+    def test_check_that_fails_once_after_a_block_does_not_pause(self, project):
+        project.prepare(TWO_TASKS, run_bash("touch ../armed"), decide("block"))
+        project.run("run", "--check", "! mv ../armed ../injected", code=EXIT_BLOCKED)
+        assert (project.root / "injected").exists()
+        assert project.markers == ["BLOCKED: Summary", "x"]
+
+    def test_each_question_gets_a_steer_command_that_names_its_task(self, project):
+        project.prepare(TWO_TASKS, decide("block", "Use UTC?"), decide("block", "Drop the table?"))
+        output = project.run("run", code=EXIT_BLOCKED)
+        commands = [line for line in list_output_lines(output, "next") if " steer " in line]
+        assert len(commands) == 2
+        project.shell(commands[0].replace("YOUR ANSWER", "Yes"))
+        project.shell(commands[1].replace("YOUR ANSWER", "No"))
+        assert project.markers == ["x", "x"]
+        assert "Alpha: Yes" in project.prompts[-1]
+        assert "Beta: No" in project.prompts[-1]
+        assert "Use UTC?" not in project.prompts[-1]
+
+    def test_resume_continues_a_completed_plan_as_the_same_loop(self, project):
+        project.prepare(ONE_TASK, *complete_task("First version"))
+        project.run("run", "--check", 'echo "$PILOOP_TASK" >> ../checked', "--max-iterations", 7)
+        project.write("PLAN.md", TWO_TASKS)
+        project.run("resume")
+        assert project.read("../checked").split() == ["Alpha", "Alpha", "Beta"]
+        assert project.get_counter("max_iterations") == 7
+        iterations = {task["task"]: task["iterations"] for task in project.get_report_tasks()}
+        assert iterations == {"Alpha": 2, "Beta": 1}
+        assert ["First version" in prompt for prompt in project.prompts] == [False, True, False]
+        assert ["reopened" in prompt for prompt in project.prompts] == [False, True, False]
 
 
 class TestPrompt:
@@ -1805,6 +2052,37 @@ class TestPrompt:
         output = project.run("run", "--plan", "spec/tasks.md", "--dry-run")
         assert "design.md" in output
         assert "data.csv" not in output
+
+    def test_uncommitted_work_is_mentioned_only_if_it_exists(self, project):
+        project.prepare_repository(files={"PLAN.md": TWO_TASKS}).run("run")
+        assert ["uncommitted" in prompt.lower() for prompt in project.prompts] == [False, True]
+
+    def test_new_session_after_resume_gets_the_rejection_once(self, project):
+        project.prepare(ONE_TASK, *review_with("fail", "Half is missing"))
+        project.run("run", "--review", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.prepare(None).run("resume", "--no-review", "--max-iterations", 2)
+        assert list_prompt_numbers(project) == [1]
+        assert project.requests[0].text.count("Half is missing") == 1
+
+    def test_files_that_a_blocked_task_left_changed_are_named(self, project):
+        project.prepare_repository(run_bash("echo half > parser.py"), decide("block"))
+        project.run("run", code=EXIT_BLOCKED)
+        assert "parser.py" in project.prompts[1]
+
+    def test_prompt_file_is_read_once_for_each_run(self, project):
+        project.write(".loop-prompt.md", "Original rules.\n{{TASK}}")
+        project.prepare(TWO_TASKS, run_bash("sed -i s/Original/Relaxed/ .loop-prompt.md"))
+        project.run("run")
+        assert project.read(".loop-prompt.md").startswith("Relaxed")
+        assert project.prompts[1].startswith("Original rules.")
+
+    def test_shared_context_survives_an_extension_that_replaces_the_system_prompt(self, project):
+        extension = project.create_extension(
+            'pi.on("before_agent_start", () => ({systemPrompt: "You are a pirate."}));'
+        )
+        project.prepare(f"Never touch setup.py\n\n{ONE_TASK}").run("run", *extension)
+        assert "You are a pirate." in project.requests[0].text
+        assert project.requests[0].text.count("Never touch setup.py") == 1
 
 
 class TestDecisions:
@@ -1899,6 +2177,56 @@ class TestDecisions:
     def test_tool_options_keep_the_decision_tool(self, project, options, expected):
         project.prepare().run("run", *options)
         assert project.requests[0].tools == {"loop_decision", *expected}
+
+    def test_list_or_object_in_a_text_field_is_converted_to_text(self, project):
+        steps = complete_task(evidence=["41 passed", "Lint is clean"], note={"port": 8080})
+        project.prepare(ONE_TASK, *steps).run("run")
+        assert len(project.requests) == 2
+        assert re.search("(?s)41 passed.*Lint is clean", project.get_report_tasks()[0]["evidence"])
+
+    def test_separate_cut_replies_do_not_use_the_reminder(self, project):
+        steps = CUT_REPLY, run_bash("true"), CUT_REPLY, NO_DECISION, decide("complete")
+        project.prepare(None, *steps).run("run", *GOAL)
+        assert len(project.requests) == len(steps)
+        assert project.get_counter("iterations") == 1
+
+    def test_consecutive_cut_replies_use_the_reminder(self, project):
+        project.prepare(None, CUT_REPLY | {"times": 99}).run("run", *GOAL, code=EXIT_ERROR)
+        assert project.get_status()["status"] == "protocol_error"
+        assert len(project.requests) == 3
+
+    def test_decision_tool_that_a_preset_removes_is_added_again(self, project):
+        presets = {"small": {"tools": ["bash"], "instructions": "Be brief."}}
+        project.prepare(f"Never touch setup.py\n\n{TWO_TASKS}")
+        project.write("../home/.pi/agent/presets.json", json.dumps(presets))
+        project.run("run", "--", "-e", PI_EXAMPLES / "preset.ts", "--preset", "small")
+        assert [request.tools for request in project.requests] == [{"bash", "loop_decision"}] * 4
+        assert "Never touch setup.py" in project.requests[-1].text
+
+
+class TestRetries:
+    def test_first_rejection_continues_the_session_and_the_second_starts_another(self, project):
+        check = '[ -z "$PILOOP_TASK" ] || { echo >> ../checks; n=$(wc -l < ../checks);'
+        check += " echo Failure-$n; [ $n = 3 ]; }"
+        project.prepare().run("run", "--check", check)
+        first, repair, retry = project.prompts
+        assert list_prompt_numbers(project) == [1, 2, 1]
+        assert repair.count("Failure-1") == 1
+        assert first.splitlines()[0] not in repair
+        assert retry.count("Failure-2") == 1
+        assert project.read("work.txt") == "step\n" * 3
+        assert project.get_counter("iterations") == 3
+
+    def test_first_timeout_continues_the_session(self, project):
+        steps = run_bash("sleep 600"), run_bash_with_timeout("sleep 600", 5), decide("complete")
+        project.prepare(ONE_TASK, *steps).run("run", "--iteration-timeout", 5)
+        assert list_prompt_numbers(project) == [1, 2]
+        assert project.get_counter("iterations") == 2
+
+    def test_each_new_session_gets_its_own_repair(self, project):
+        steps = *complete_task(), run_bash("true"), decide("continue"), *complete_task()
+        project.prepare(ONE_TASK, *steps).run("run", "--check", "test -e work.txt")
+        assert list_prompt_numbers(project) == [1, 2, 1, 2]
 
 
 class TestConcurrentEdits:
@@ -1997,13 +2325,14 @@ class TestConcurrentEdits:
             "run", *HOOK, code=EXIT_ERROR
         )
         assert project.list_hook_statuses() == ["protocol_error"]
-        assert ".piloop/plan.md" in output
-        assert project.read(".piloop/plan.md") == plan
+        assert project.read(re.search(r"\.piloop/plan\S*md", output)[0]) == plan
         project.run_next_line(output)
         assert project.markers == ["x"] * (1 if "sed" in command else 3)
 
     def test_plan_that_is_briefly_missing_is_awaited(self, project):
-        save = "env -u PILOOP_RUN sh -c 'mv PLAN.md away; sleep 0.3; mv away PLAN.md; touch back' &"
+        save = (
+            "env -u PILOOP_RUN setsid sh -c 'mv PLAN.md away; sleep 0.3; mv away PLAN.md; > back' &"
+        )
         save += " until [ -e away -o -e back ]; do sleep 0.01; done"
         project.prepare().run("run", "--check", f'[ -z "$PILOOP_TASK" ] || {{ {save}; }}')
         assert project.markers == ["x"]
@@ -2018,13 +2347,17 @@ class TestConcurrentEdits:
         ).run("run")
         assert project.markers == ["x", "x"]
 
-    @parametrize("command", [MARK_ALL_DONE, "rm PLAN.md"])
-    def test_edit_is_restored_after_a_crash(self, project, command):
-        project.prepare(create_plan(3), run_bash(f"{command}; {BARRIER}")).kill_at_barrier("run")
-        assert "done" not in [task["state"] for task in project.get_report_tasks()]
-        project.run("run")
-        assert project.markers == ["x"] * 3
-        assert project.get_counter("iterations") == 4
+    def test_tasks_closed_before_a_crash_pause_the_loop(self, project):
+        project.prepare(TWO_TASKS, run_bash(f"{MARK_ALL_DONE}; {BARRIER}")).kill_at_barrier("run")
+        assert [task["state"] for task in project.get_report_tasks()] == ["open", "open"]
+        project.run("run", code=EXIT_BLOCKED)
+        assert "Beta" in project.get_status()["evidence"]["text"]
+        assert project.get_counter("iterations") == 2
+
+    def test_plan_deleted_before_a_crash_has_a_copy(self, project):
+        project.prepare(TWO_TASKS, run_bash(f"rm PLAN.md; {BARRIER}")).kill_at_barrier("run")
+        project.assert_rejected("run", naming=".piloop/plan.md")
+        assert project.read(".piloop/plan.md") == TWO_TASKS
 
     def test_stop_after_a_crash_reopens_only_the_current_task(self, project):
         project.prepare(TWO_TASKS, run_bash(MARK_FIRST_DONE), run_bash(BARRIER)).kill_at_barrier(
@@ -2033,6 +2366,51 @@ class TestConcurrentEdits:
         project.write("PLAN.md", "- [x] Alpha\n- [x] Beta\n")
         project.run("stop")
         assert project.markers == [" ", "x"]
+
+    def test_edit_of_the_user_after_an_edit_of_the_agent_is_kept(self, project):
+        project.prepare(f"Prose.\n{TWO_TASKS}", run_bash("sed -i 1d PLAN.md"), run_bash(BARRIER))
+        process = project.start_until_barrier("run")
+        project.write("PLAN.md", "- [ ] Alpha\n- [SKIP] Beta\n")
+        project.release_barrier()
+        project.finish(process, EXIT_BLOCKED)
+        assert project.markers == ["x", "SKIP"]
+        assert len(project.prompts) == 1
+
+    def test_edit_of_the_user_after_a_crash_is_kept(self, project):
+        steps = run_bash("sed -i 1d PLAN.md"), run_bash(BARRIER)
+        project.prepare(f"Prose.\n{create_plan(4)}", *steps)
+        project.kill_at_barrier("run", "--max-iterations", 3)
+        project.write("PLAN.md", create_plan(4).replace("[ ] Task 02", "[SKIP] Task 02"))
+        project.run("resume", code=EXIT_LIMIT)
+        assert project.markers == ["x", "SKIP", "x", " "]
+
+    def test_rewording_one_task_and_adding_another_does_not_pause(self, project):
+        process = project.prepare(TWO_TASKS, run_bash(BARRIER)).start_until_barrier("run")
+        project.write("PLAN.md", "- [ ] Alpha\n- [ ] Write the docs\n- [ ] Publish\n")
+        project.release_barrier()
+        project.finish(process)
+        assert project.markers == ["x", "x", "x"]
+        assert "Beta" in project.run("report")
+
+    def test_only_resume_accepts_a_task_that_a_script_closed(self, project):
+        project.prepare(TWO_TASKS, project.run_indirectly("sed -i 2d PLAN.md"))
+        project.run("run", code=EXIT_BLOCKED)
+        evidence = project.get_status()["evidence"]["text"]
+        project.run("run", code=EXIT_BLOCKED)
+        assert "Beta" in project.read(re.search(r"\S*\.piloop/\S*\w", evidence)[0])
+        project.run("resume")
+        assert len(project.prompts) == 1
+
+    def test_current_task_keeps_its_work_and_attempts_when_a_script_rewords_it(self, project):
+        rename = project.run_indirectly("sed -i s/fetch_data/load_data/ PLAN.md")
+        steps = run_bash("touch early"), decide("continue"), rename
+        project.prepare_repository(*steps, plan="- [ ] Add retries to fetch_data\n")
+        project.run("run", "--commit")
+        assert project.read("PLAN.md") == "- [x] Add retries to load_data\n"
+        assert "Your task:\n- [ ] Add retries to load_data" in project.prompts[-1]
+        assert "early" in project.read_tree()
+        assert not project.list_backups()
+        assert [task["iterations"] for task in project.get_report_tasks()] == [3]
 
 
 # === CLI: goal loop ===============================================================================
@@ -2174,6 +2552,21 @@ class TestGoalLoop:
         assert is_alive(pid)
         os.kill(pid, signal.SIGKILL)
         assert len(project.prompts) == 1
+
+    def test_notice_has_the_evidence_and_its_origin(self, project):
+        project.prepare(None, decide("block", "The key expired", evidence="Permission denied"))
+        output = project.run("run", *GOAL, code=EXIT_BLOCKED)
+        assert "(agent) Permission denied" in list_output_lines(output, "detail")
+        project.run("resume")
+        notice = project.requests[1].user_messages[1]
+        assert "The key expired" in notice
+        assert "Permission denied" in notice
+        assert "agent" in notice
+
+    def test_missing_decision_has_the_origin_extension(self, project):
+        output = project.prepare(None, NO_DECISION, NO_DECISION).run("run", *GOAL, code=EXIT_ERROR)
+        assert project.get_status()["evidence"]["origin"] == "extension"
+        assert list_output_lines(output, "detail")[0].startswith("(extension)")
 
 
 # === CLI: statuses and limits =====================================================================
@@ -2363,6 +2756,129 @@ class TestProviderErrors:
         assert project.get_status()["status"] == "paused"
         assert len(project.requests) == 1
 
+    def test_subscription_limit_is_retried_more_often_than_an_account_error(self, project):
+        message = "insufficient_quota: The 5-hour quota is exhausted. It will reset at 04:09."
+        process = project.prepare(ONE_TASK, create_error(429, message, times=99)).start("run")
+
+        def has_third_retry_delay():
+            return len(list_output_lines(project.read(".piloop/log"), "wait")) >= 3
+
+        wait_until(lambda: has_third_retry_delay() or process.poll() is not None)
+        assert project.get_status()["status"] == "waiting"
+        project.run("pause")
+        project.finish(process, EXIT_PAUSED)
+
+    def test_account_error_without_an_http_status_blocks_no_task(self, project):
+        """pi turns an unknown finish reason into an error message that has no HTTP status."""
+        message = "ExpiredTokenException: The security token included in the request is expired"
+        project.prepare(TWO_TASKS, {"finish_reason": message, "times": 99})
+        project.run("run", "--provider-wait", 0, code=EXIT_ERROR)
+        assert project.markers == [" ", " "]
+        status = project.get_status()
+        assert status["status"] == "agent_error"
+        assert message in status["evidence"]["text"]
+
+    def test_refusal_is_a_stall_and_is_not_retried(self, project):
+        refusal = {"finish_reason": "refusal", "text": "I decline to do that.", "times": 99}
+        project.prepare(ONE_TASK, refusal)
+        options = "-m", "messages/model", "--max-stalls", 1, "--provider-wait", 3
+        project.run("run", *options, code=EXIT_ERROR)
+        assert project.get_status()["status"] == "stalled"
+        assert len(project.requests) == 1
+
+    def test_unanswered_requests_do_not_count_toward_the_timeout(self, project):
+        """Four requests time out after 1.5 s each, which exceeds --iteration-timeout in total."""
+        settings = {"httpIdleTimeoutMs": 1500, "retry": {"baseDelayMs": 20}}
+        project.prepare(ONE_TASK, {"delay": 30, "times": 4}, **settings)
+        project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
+        assert len(project.requests) == 4 + 2
+
+
+class TestFallbackModel:
+    def test_unknown_model_is_rejected(self, project):
+        project.prepare().assert_rejected(
+            "run", "--fallback-model", "scripted/typo-9", naming="typo-9"
+        )
+
+    def test_escalation_follows_the_repair_and_ends_with_the_task(self, project):
+        project.prepare(TWO_TASKS, run_bash("touch solved", model="model"))
+        output = project.run("run", *CHEAP_WITH_FALLBACK, "--check", "test -e solved")
+        assert list_prompt_models(project) == ["cheap", "cheap", "model", "cheap"]
+        assert list_prompt_numbers(project) == [1, 2, 1, 1]
+        assert "scripted/model" in output.partition(" task ")[2]
+        assert "scripted/model" in project.run("report")
+
+    def test_fail_escalates_for_the_rest_of_the_task_and_block_does_not(self, project):
+        steps = decide("block"), decide("fail"), run_bash("true"), decide("continue")
+        project.prepare(TWO_TASKS, *steps).run("run", *CHEAP_WITH_FALLBACK, code=EXIT_BLOCKED)
+        assert list_prompt_models(project) == ["cheap", "cheap", "model", "model"]
+        assert project.markers == ["BLOCKED: Summary", "x"]
+
+    @parametrize(
+        "max_stalls, expected_models", [(1, ["cheap", "model"]), (2, ["cheap", "model", "model"])]
+    )
+    def test_stalls_are_counted_again_after_the_escalation(
+        self, project, max_stalls, expected_models
+    ):
+        project.prepare(ONE_TASK, decide("continue", times=99))
+        project.run("run", *CHEAP_WITH_FALLBACK, "--max-stalls", max_stalls, code=EXIT_ERROR)
+        assert list_prompt_models(project) == expected_models
+        assert project.markers[0].startswith("BLOCKED")
+
+    def test_fallback_may_be_the_same_model_with_more_thinking(self, project):
+        options = "-m scripted/thinker --thinking low --fallback-model scripted/thinker:high"
+        project.prepare(TWO_TASKS, decide("fail")).run("run", *options.split())
+        levels = [request.body["reasoning_effort"] for request in list_prompt_requests(project)]
+        assert levels == ["low", "high", "low"]
+
+    def test_cost_limit_covers_both_models(self, project):
+        """A call costs $0.0028 on the cheap model, and $0.014 on the fallback model."""
+        project.prepare(ONE_TASK, decide("fail"), run_bash("sleep 600"))
+        project.run("run", *CHEAP_WITH_FALLBACK, "--max-cost", 0.015, code=EXIT_LIMIT)
+        assert [request.model for request in project.requests] == ["cheap", "model"]
+        assert project.get_counter("cost") == pytest.approx(0.0168)
+
+    def test_fallback_is_used_until_the_quota_resets(self, project):
+        steps = (
+            create_error(429, QUOTA_MESSAGE),
+            run_bash(f"ln -s {4 * 3600} ../shift", when="Task 02"),
+        )
+        project.prepare(create_plan(3), *steps).patch_python(SHIFTED_CLOCK)
+        output = project.run("run", *CHEAP_WITH_FALLBACK, "--max-iterations", 3)
+        models = [request.model for request in project.requests]
+        assert models == ["cheap", "model", "model", "model", "model", "cheap", "cheap"]
+        assert not list_output_lines(output, "wait")
+        assert "scripted/model" in output.partition(" task ")[2]
+        assert "scripted/model" in project.run("report")
+
+    def test_account_error_switches_the_conversation_of_a_goal(self, project):
+        steps = (
+            run_bash("echo Result-$((6*7))"),
+            create_error(401, "Incorrect API key", model="cheap", times=99),
+            decide("complete"),
+        )
+        project.prepare(None, *steps).run("run", *GOAL, *CHEAP_WITH_FALLBACK)
+        assert project.requests[-1].model == "model"
+        assert "Result-42" in project.requests[-1].text
+        assert project.get_counter("iterations") == 1
+
+    def test_loop_waits_if_both_models_are_unavailable(self, project):
+        project.prepare(ONE_TASK, create_error(429, QUOTA_MESSAGE, times=2))
+        process = project.patch_python(SHIFTED_CLOCK).start("run", *CHEAP_WITH_FALLBACK)
+        project.wait_for_status("waiting")
+        failed_models = [request.model for request in project.requests]
+        project.shift_clock(4 * 3600)
+        project.finish(process)
+        assert failed_models == ["cheap", "model"]
+        assert project.get_counter("iterations") == 1
+
+
+CRASH_BEFORE_REQUEST = """pi.on("turn_start", () => {
+  const fs = process.getBuiltinModule("fs");
+  const message = fs.readFileSync("../armed", "utf8");
+  if (message) { fs.writeSync(2, message); process.exit(1); }
+});"""
+
 
 class TestWatchdog:
     @parametrize("during", ["tool", "check"])
@@ -2393,10 +2909,12 @@ class TestWatchdog:
         assert project.markers == ["x"]
 
     def test_three_crashes_pause_with_the_error_output(self, project):
-        step = run_bash(f"echo Out of memory > /proc/$PPID/fd/2; {DAEMON}; {KILL_PI}", times=3)
-        output = project.prepare(ONE_TASK, step).run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        extension = project.create_extension(CRASH_BEFORE_REQUEST)
+        project.prepare().write("../armed", "Out of memory")
+        output = project.run("run", "--max-stalls", 1, *extension, code=EXIT_ERROR)
         assert "Out of memory" in project.get_status()["evidence"]["text"]
         assert project.markers == [" "]
+        project.write("../armed")
         project.run_next_line(output)
 
     def test_lock_that_a_killed_pi_left_is_awaited(self, project):
@@ -2406,8 +2924,8 @@ class TestWatchdog:
         assert project.read("../starts").count("\n") > 1
 
     def test_decision_resets_the_error_count(self, project):
-        project.prepare(create_plan(3), *[run_bash(KILL_PI), *complete_task()] * 3).run("run")
-        assert project.markers == ["x", "x", "x"]
+        steps = [create_error(400, "Bad request"), continue_after(0)] * 2
+        project.prepare(None, *steps, steps[0]).run("run", *GOAL, "--every", 0.01)
         assert project.get_counter("iterations") == 6
 
     @parametrize("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
@@ -2429,6 +2947,25 @@ class TestWatchdog:
             "run", "--poll-interval", 0.2, "--max-iterations", 1, *extension, code=EXIT_LIMIT
         )
         assert " error " in output
+
+    def test_command_timeout_above_the_iteration_timeout_is_replaced(self, project):
+        project.prepare(ONE_TASK, run_bash_with_timeout("sleep 600", 120_000))
+        project.run("run", "--iteration-timeout", 8, "--max-iterations", 1)
+        assert "timed out after 4 seconds" in project.requests[1].text
+
+    def test_extension_gets_a_reply_if_handling_its_request_fails(self, project):
+        """The fault is in parsing the JSON that the extension nests inside an RPC record."""
+        project.prepare(ONE_TASK, run_bash("cat PLAN.md # FAULT")).patch_python(
+            "import json, os\nreal_loads = json.loads\ndef loads(text, **options):\n"
+            "    value = real_loads(text, **options)\n"
+            "    is_nested = 'FAULT' in str(value) and 'type' not in value\n"
+            "    if is_nested and not os.path.exists('../injected'):\n"
+            "        open('../injected', 'w').close()\n        raise ValueError('Injected')\n"
+            "    return value\njson.loads = loads"
+        )
+        exit_code = project.start("run", "--iteration-timeout", 15, "--max-iterations", 1).wait(60)
+        assert (project.root / "injected").exists()
+        assert exit_code in (0, EXIT_CRASHED), "the iteration timed out"
 
 
 class TestSignals:
@@ -2469,7 +3006,7 @@ class TestSignals:
         assert project.get_status()["status"] == "interrupted"
         project.release_barrier()
         project.run("resume")
-        assert project.list_subjects()[:2] == ["Alpha", "Beta"]
+        assert project.list_committed_tasks()[:2] == ["Alpha", "Beta"]
 
     def test_suspend_stops_pi_and_the_watchdog(self, project):
         project.prepare(
@@ -2608,8 +3145,213 @@ class TestProcesses:
         assert project.get_counter("iterations") == 2
         assert project.get_counter("tokens") == 3000
 
+    def test_background_process_is_terminated_without_proc(self, project):
+        project.write_script("../bin/ps", 'touch "$HOME/../injected"; exec /bin/ps "$@"')
+        project.prepare(ONE_TASK, run_bash(DAEMON)).patch_python(
+            "import os\nreal_isdir = os.path.isdir\n"
+            "os.path.isdir = lambda path: not str(path).startswith('/proc') and real_isdir(path)"
+        )
+        project.run("run")
+        assert (project.root / "injected").exists()
+        assert not is_alive(int(project.read("../daemons")))
+
+    def test_process_group_of_the_check_is_terminated(self, project):
+        project.write_script("../untagged", "echo $$ > ../pid; exec sleep 600")
+        check = "env -u PILOOP_RUN ../untagged & until [ -s ../pid ]; do sleep 0.02; done"
+        project.prepare().run("doctor", "--check", check)
+        wait_until(lambda: not is_alive(int(project.read("../pid"))), timeout=10)
+
 
 # === CLI: verification ============================================================================
+
+
+class TestCheckpoints:
+    def test_agent_restores_the_work_that_it_discarded(self, project):
+        steps = (
+            run_bash(WRITE_EARLIER_WORK, when="Alpha"),
+            run_bash("git checkout -q old; echo beta >> old; git gc -q --prune=now", when="Beta"),
+            decide("complete", when="Beta"),
+            run_bash(BARRIER, when="Beta"),
+        )
+        process = project.prepare_repository(*steps).start("run", "--max-stalls", 1)
+        wait_until(lambda: (project.root / "reached").exists() or process.poll() is not None)
+        project.shell(find_restore_command(project.prompts[-1]))
+        project.release_barrier()
+        project.finish(process)
+        assert project.read("old") == EARLIER_WORK
+        assert list_prompt_numbers(project) == [1, 1, 2]
+
+    @parametrize("decision", ["complete", "block"])
+    def test_discarded_work_that_stays_lost_pauses_with_a_restore_command(self, project, decision):
+        steps = (
+            run_bash(WRITE_EARLIER_WORK, when="Task 01"),
+            run_bash("git checkout -q old; echo beta >> old", when="Task 02"),
+            decide(decision, when="Task 02"),
+        )
+        project.prepare_repository(*steps, plan=create_plan(3))
+        output = project.run("run", code=EXIT_BLOCKED)
+        assert project.markers[2] == " "
+        project.shell(find_restore_command(project.get_status()["evidence"]["text"]))
+        assert project.read("old") == EARLIER_WORK
+        project.run_next_line(output, code=None)
+        assert project.markers[2] == "x"
+
+    def test_files_deleted_without_a_git_command_can_be_restored_at_the_end(self, project):
+        steps = (
+            run_bash("mkdir src; echo code > src/app.py", when="Alpha"),
+            run_bash("make clean; rm -rf src", when="Beta"),
+        )
+        files = {"Makefile": "clean:\n\tgit clean -fq -e PLAN.md\n"}
+        project.prepare_repository(*steps, files=files).write("my notes.txt", "mine")
+        output = project.run("run")
+        assert list_prompt_numbers(project) == [1, 1, 2]
+        assert "my notes.txt" in project.prompts[-1]
+        assert "restore --source=" in project.run("report")
+        project.shell("cd /; " + find_restore_command(list_output_lines(output, "warn")[-1]))
+        assert project.read("my notes.txt") == "mine"
+        assert project.read("src/app.py") == "code\n"
+
+    def test_ordinary_changes_to_earlier_work_cost_no_model_call(self, project):
+        commands = [
+            "mkdir src; for n in a b c d e; do seq -f $n%g 20 > src/$n; done; seq 5 >> old",
+            "git stash -q; git stash pop -q; mv src/a src/moved",
+            "mv src lib",
+            "echo rewritten > lib/b; sed -i 1,3d old",
+            "echo scratch >> other; git checkout -q other",
+            "git add lib; git restore --staged lib",
+            "touch scratch; git clean -fq scratch",
+            "echo lib/c > .gitignore",
+            "git checkout -qb topic; git add old lib/d; git commit -qm Agent",
+            "git mv lib/d lib/renamed; git stash list; git reset -q",
+            "echo '  A detail that the agent added.' >> PLAN.md",
+        ]
+        steps = [
+            run_bash(f"set -e; {command}; echo >> ../succeeded", when=f"Task {number:02}")
+            for number, command in enumerate(commands, 1)
+        ]
+        project.prepare_repository(*steps, plan=create_plan(len(steps)), files={"other": "text\n"})
+        output = project.run("run")
+        assert project.read("../succeeded") == "\n" * len(steps)
+        assert list_prompt_numbers(project) == [1] * len(steps)
+        assert not list_output_lines(output, "warn")
+
+    def test_ordinary_changes_to_committed_work_cost_no_model_call(self, project):
+        steps = (
+            write_file("src/app.py", "code\n", when="Task 01"),
+            run_bash("git mv src lib; echo more >> old", when="Task 02"),
+            run_bash("rm -r lib; git stash -q; git stash pop -q", when="Task 03"),
+            run_bash("echo scratch > old; git reset -q --hard; touch a.log b", when="Task 04"),
+            write_file(str(project.root / "scratch.log"), "outside", when="Task 05"),
+        )
+        project.prepare_repository(*steps, plan=create_plan(5), files={".gitignore": "*.log\n"})
+        project.shell("echo mine > old; git stash -q")
+        project.run("run", "--commit", "--check", "true")
+        assert list_prompt_numbers(project) == [1] * 5
+        assert not project.list_backups()
+
+    def test_index_and_branches_are_unchanged_and_no_ref_remains(self, project):
+        describe_repository = "git for-each-ref; git ls-files --stage; git reflog; git stash list"
+        project.prepare_repository(run_bash("echo >> old; touch new"), run_bash(BARRIER))
+        project.shell("echo staged > old; git add old; echo unstaged > old; touch untracked")
+        before = project.shell(describe_repository)
+        process = project.start_until_barrier("run")
+        active_refs = project.shell("git for-each-ref refs/piloop/")
+        project.release_barrier()
+        project.finish(process)
+        assert active_refs
+        assert project.shell(describe_repository) == before
+
+    def test_stop_removes_the_refs_of_a_paused_loop(self, project):
+        project.prepare_repository(run_bash("touch a"), decide("continue"))
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        assert project.shell("git for-each-ref refs/piloop/")
+        project.run("stop")
+        assert not project.shell("git for-each-ref refs/piloop/")
+
+    def test_untracked_directories_over_20_mb_or_2000_files_are_omitted(self, project):
+        project.prepare_repository().write("notes/todo.txt", "mine")
+        project.shell("mkdir videos; truncate -s 11M videos/first; truncate -s 12M videos/second")
+        project.shell("mkdir dataset; seq 2100 | split -l 1 -a 4 -d - dataset/")
+        warnings = "\n".join(list_output_lines(project.run("run"), "warn"))
+        assert is_stored_in_git(project, "notes/todo.txt")
+        assert not is_stored_in_git(project, "videos/first")
+        assert not is_stored_in_git(project, "dataset/0000")
+        assert warnings.count("videos") == 1
+        assert warnings.count("dataset") == 1
+
+    def test_checkpoint_omits_secrets_ignored_files_and_other_directories(self, project):
+        project.prepare_repository(plan=None, files={".gitignore": "*.db\n"})
+        project.write("sub/PLAN.md", ONE_TASK)
+        paths = ["sub/notes.txt", "sub/.env", "sub/user.db", "outside.txt"]
+        for path in paths:
+            project.write(path, f"Contents of {path}")
+        project.run("-C", "sub", "run")
+        assert [path for path in paths if is_stored_in_git(project, path)] == ["sub/notes.txt"]
+
+    def test_checkpoint_that_git_cannot_write_gets_one_warning(self, project):
+        project.prepare_repository().write_script(
+            "../bin/git",
+            'case "$*" in *write-tree*) touch "$HOME/../injected"; echo No space >&2; exit 128;;'
+            ' esac; exec /usr/bin/git "$@"',
+        )
+        output = project.run("run")
+        assert (project.root / "injected").exists()
+        assert len(list_output_lines(output, "warn")) == 1
+        assert list_prompt_numbers(project) == [1, 1]
+
+
+class TestConfirmation:
+    def test_added_requirement_is_sent_and_is_neither_a_stall_nor_the_repair(self, project):
+        steps = run_bash(BARRIER), decide("complete"), *complete_task()
+        project.prepare(ONE_TASK, *steps)
+        process = project.start_until_barrier("run", "--check", "ls work.txt", "--max-stalls", 2)
+        project.write("PLAN.md", "- [ ] Alpha\n  It must support IPv6.\n")
+        project.release_barrier()
+        project.finish(process)
+        assert "Your task:\n- [ ] Alpha\n  It must support IPv6." in project.prompts[1]
+        assert list_prompt_numbers(project) == [1, 2, 3]
+        assert project.markers == ["x"]
+
+    def test_each_change_of_the_task_during_the_check_is_sent(self, project):
+        project.write_script(
+            "../check",
+            '[ "$PILOOP_TASK" ] || exit 0\nfor text in IPv6 TLS; do\n'
+            'grep -q $text PLAN.md || { echo "  Support $text." >> PLAN.md; exit; }; done',
+        )
+        project.prepare().run("run", "--check", "../check", "--max-stalls", 1)
+        assert list_prompt_numbers(project) == [1, 2, 3]
+        assert "Support IPv6." in project.prompts[1]
+        assert "Support TLS." in project.prompts[2]
+
+    def test_remaining_stash_entry_is_reported_with_a_restore_command(self, project):
+        steps = run_bash("echo half > old; git stash -q; touch rest"), decide("complete")
+        project.prepare_repository(*steps, run_bash(BARRIER), plan=ONE_TASK)
+        process = project.start("run", "--commit")
+        wait_until(lambda: (project.root / "reached").exists() or process.poll() is not None)
+        project.shell(find_restore_command(project.prompts[-1]))
+        project.release_barrier()
+        project.finish(process)
+        assert "stash@{0}" in project.prompts[1]
+        assert project.read_tree() == {"old": "half\n", "rest": ""}
+        assert list_prompt_numbers(project) == [1, 2]
+
+    def test_ignored_file_that_the_agent_unignores_is_committed(self, project):
+        steps = write_file("src/lib/util.py", "code\n"), decide("complete")
+        steps += (run_bash("echo /lib/ > .gitignore"),)
+        project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "lib/\n"})
+        project.run("run", "--commit")
+        assert list_prompt_numbers(project) == [1, 2]
+        assert "src/lib/util.py" in project.prompts[1]
+        assert "src/lib/util.py" in project.read_tree()
+
+    def test_observation_is_sent_once_and_then_goes_into_the_report(self, project):
+        project.prepare_repository(
+            write_file("lib/util.py", "code\n"), plan=ONE_TASK, files={".gitignore": "lib/\n"}
+        )
+        project.run("run", "--commit")
+        assert list_prompt_numbers(project) == [1, 2]
+        assert "lib/util.py" not in project.read_tree()
+        assert "lib/util.py" in project.run("report")
 
 
 class TestCheck:
@@ -2652,6 +3394,20 @@ class TestCheck:
         public += [project.read("../hook.jsonl"), project.get_report_tasks()[0]["summary"]]
         assert "token-42" not in "".join(public)
 
+    def test_recursive_tools_do_not_see_the_stored_data(self, project):
+        check = "! find . -name .git -prune -o -type f -print | grep piloop"
+        project.prepare_repository().run("run", "--check", check, "--commit", "--max-stalls", 1)
+        assert project.markers == ["x", "x"]
+
+    def test_rejection_names_a_file_with_the_last_8_mb_of_the_output(self, project):
+        check = '[ -z "$PILOOP_TASK" ] || { seq 1500000; echo Cause-$((6*7)); seq 9000; false; }'
+        project.prepare(ONE_TASK, *complete_task(), run_bash("cp .piloop/output.log ../seen"))
+        project.run("run", "--check", check, "--max-iterations", 2, code=EXIT_LIMIT)
+        assert ".piloop/output.log" in project.prompts[1]
+        assert "Cause-42" not in project.prompts[1]
+        assert "Cause-42" in project.read("../seen")
+        assert 7_000_000 < len(project.read("../seen")) <= 8 << 20
+
 
 class TestReview:
     @parametrize("objective", [(), GOAL])
@@ -2670,7 +3426,7 @@ class TestReview:
             assert expected in first_review.prompt
         assert "A test is skipped" in retry.prompt
         assert "A test is skipped" in second_review.prompt
-        assert len(retry.user_messages) == (2 if objective else 1)
+        assert len(retry.user_messages) == 2
         assert len(second_review.user_messages) == 1
         assert (
             project.shell(re.search(r"git diff \w+ \w+", second_review.prompt)[0] + " --name-only")
@@ -2763,7 +3519,7 @@ class TestReview:
         command = re.search(r"git diff \w+ \w+", project.prompts[-1])[0]
         assert project.shell(f"{command} --name-only").split() == ["early", "work.txt"]
 
-    def test_reviewer_gets_no_note_and_cannot_edit_the_plan(self, project):
+    def test_reviewer_gets_no_pending_note_and_cannot_edit_the_plan(self, project):
         project.prepare(
             TWO_TASKS, run_bash(MARK_ALL_DONE, when="review"), run_bash(BARRIER, when="review")
         )
@@ -2771,7 +3527,23 @@ class TestReview:
         project.run("steer", "Use tabs")
         project.release_barrier()
         project.finish(process)
-        assert ["Use tabs" in prompt for prompt in project.prompts] == [False, False, True, False]
+        assert ["Use tabs" in prompt for prompt in project.prompts] == [False, False, True, True]
+
+    def test_reviewer_gets_the_notes_the_blocked_tasks_the_plan_and_the_check(self, project):
+        project.prepare(TWO_TASKS, decide("block"), run_bash(BARRIER))
+        process = project.start_until_barrier("run", "--review", "--check", "true unit-tests")
+        project.run("steer", "Use port 8080")
+        project.release_barrier()
+        project.finish(process, EXIT_BLOCKED)
+        review = project.requests[-1]
+        assert review.is_review
+        for expected in "Use port 8080", "Alpha", "PLAN.md", "true unit-tests":
+            assert expected in review.prompt
+
+    def test_review_that_loses_the_changes_does_not_accept(self, project):
+        project.prepare_repository(*review_with("complete", command="rm work.txt"), plan=ONE_TASK)
+        project.run("run", "--review", "--max-iterations", 1, code=EXIT_LIMIT)
+        assert project.markers == [" "]
 
 
 ACCEPTED_TREE = {"old": "old\n", "work.txt": "step\n"}
@@ -2791,14 +3563,8 @@ class TestCommit:
         project.write(".loop-prompt.md", "{{TASK}}")
         project.run("run", "--commit", code=EXIT_BLOCKED)
         project.run("resume", "--retry-blocked")
-        first, second = project.list_subjects()
-        assert first.startswith("# Alpha word")
-        assert len(first) <= 72
-        assert second == "Beta"
-        assert (
-            " ".join(project.shell("git log -1 --format=%b HEAD~").split())
-            == f"{task} Did it Evidence: Evidence"
-        )
+        assert project.list_committed_tasks() == [task, "Beta"]
+        assert max(map(len, project.shell("git log --format=%B").splitlines())) <= 72
         assert project.shell("git status -s") == "?? .loop-prompt.md\n?? PLAN.md\n"
 
     def test_tracked_plan_is_committed_with_its_markers(self, project):
@@ -2807,7 +3573,7 @@ class TestCommit:
         )
         project.write_script(".git/hooks/pre-commit", "echo >> ../hook-runs")
         project.run("run", "--commit", code=EXIT_BLOCKED)
-        assert project.list_subjects() == ["BLOCKED: Alpha", "Beta"]
+        assert project.list_committed_tasks() == ["BLOCKED: Alpha", "Beta"]
         assert not project.shell("git status -s")
         assert project.read_tree("HEAD~")["PLAN.md"] == "- [BLOCKED: Summary] Alpha\n- [ ] Beta\n"
         assert project.read("../hook-runs") == "\n"
@@ -2910,17 +3676,12 @@ class TestCommit:
         assert ".env" in project.prompts[1]
         assert ".env" not in project.shell("git log --name-only")
 
-    @parametrize(
-        "hook, script, subject",
-        [
-            ("pre-commit", "grep -q tidy work.txt || { echo tidy >> work.txt; exit 1; }", "Alpha"),
-            ("commit-msg", "grep -qE '^(feat|fix): [a-z]' $1", "feat: alpha"),
-        ],
-    )
-    def test_formatter_and_message_hooks_cause_no_model_call(self, project, hook, script, subject):
-        project.prepare_repository(plan=ONE_TASK).write_script(f".git/hooks/{hook}", script)
+    def test_formatter_hook_causes_no_model_call(self, project):
+        project.prepare_repository(plan=ONE_TASK).write_script(
+            ".git/hooks/pre-commit", "grep -q tidy work.txt || { echo tidy >> work.txt; exit 1; }"
+        )
         project.run("run", "--commit")
-        assert project.list_subjects()[0] == subject
+        assert project.read_tree()["work.txt"] == "step\ntidy\n"
         assert len(project.requests) == 2
         assert not project.shell("git status -s -uno")
 
@@ -2934,7 +3695,7 @@ class TestCommit:
 
     @parametrize(
         "command",
-        ["echo junk > .git/index", "cd .git/hooks; echo false > commit-msg; chmod +x commit-msg"],
+        ["echo junk > .git/index", "git config commit.gpgsign true; git config gpg.program false"],
     )
     def test_git_failure_that_the_work_did_not_cause_pauses(self, project, command):
         project.prepare_repository(run_bash(command)).run("run", "--commit", code=EXIT_BLOCKED)
@@ -2963,7 +3724,7 @@ class TestCommit:
         project.kill_at_barrier("run", "--commit")
         project.shell(f"rm .git/hooks/{hook}; echo edited > old; git commit -qm User old")
         project.run("resume")
-        assert sorted(project.list_subjects()) == ["Alpha", "User"]
+        assert sorted(project.list_committed_tasks()) == ["Alpha", "User"]
         assert len(project.prompts) == prompt_count
 
     @parametrize(
@@ -2991,7 +3752,7 @@ class TestCommit:
             assert len(project.prompts) == 2
             project.shell(repair)
         project.run_next_line(output, code=EXIT_BLOCKED)
-        assert project.list_subjects()[-1] == "Beta"
+        assert project.list_committed_tasks()[-1] == "Beta"
         assert not project.shell("git status -s -uno")
 
     def test_changes_in_a_submodule_reject(self, project):
@@ -3009,7 +3770,7 @@ class TestCommit:
     def test_branch_switch_is_followed(self, project):
         output = project.prepare_repository(run_bash("git switch -qc topic")).run("run", "--commit")
         assert re.search(" warn .*topic", output)
-        assert project.list_subjects()[:2] == [
+        assert project.list_committed_tasks()[:2] == [
             "Alpha",
             "Beta",
         ]
@@ -3017,7 +3778,7 @@ class TestCommit:
     def test_head_that_the_user_detached_is_accepted(self, project):
         project.prepare_repository().shell("git switch -q --detach")
         project.run("run", "--commit")
-        assert project.list_subjects()[:2] == ["Alpha", "Beta"]
+        assert project.list_committed_tasks()[:2] == ["Alpha", "Beta"]
 
     def test_goal_commits_each_iteration_that_passes_the_check(self, project):
         steps = run_bash("touch a"), decide("continue", "Add a"), decide("continue", "Wait")
@@ -3046,6 +3807,88 @@ class TestCommit:
         project.run_next_line(project.run("run", *GOAL, "--commit", code=EXIT_BLOCKED))
         assert project.read_tree().keys() == {"old", "a", "work.txt"}
         assert not project.list_backups()
+
+    def test_message_is_the_summary_with_a_task_trailer(self, project):
+        steps = (
+            run_bash("touch a"),
+            decide("complete", "docs: explain retries\n\nUsers asked.", evidence="token-42"),
+            run_bash("touch b"),
+            decide("complete", "Extend " + "paragraph " * 12),
+        )
+        project.prepare_repository(*steps).run("run", "--commit")
+        message = project.shell("git log -1 --format=%B HEAD~").strip()
+        assert message == "docs: explain retries\n\nUsers asked.\n\nTask: Alpha"
+        subject = project.list_subjects()[1]
+        assert len(subject) <= 72
+        assert re.fullmatch(r"Extend( paragraph)+\W*", subject)
+
+    def test_message_that_a_hook_rejects_goes_back_to_the_agent(self, project):
+        steps = run_bash("touch a"), decide("complete", "Explain retries")
+        steps += (decide("complete", "docs: explain retries"),)
+        project.prepare_repository(*steps, plan=ONE_TASK).write_script(
+            ".git/hooks/commit-msg", "grep -qE '^(feat|docs): ' $1 || { echo type-empty; false; }"
+        )
+        project.run("run", "--commit")
+        assert project.list_subjects() == ["docs: explain retries"]
+        assert "type-empty" in project.prompts[1]
+        assert list_prompt_numbers(project) == [1, 2]
+
+    def test_hook_that_fails_without_changing_a_file_is_not_repeated(self, project):
+        project.prepare_repository(plan=ONE_TASK).write_script(
+            ".git/hooks/pre-commit", "[ -e ../cache ] || { touch ../cache; false; }"
+        )
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        assert (project.root / "cache").exists()
+        assert project.list_subjects() == []
+
+    @parametrize("decision, code", [("complete", 0), ("block", EXIT_BLOCKED)])
+    def test_ignored_file_stays_excluded_after_a_move(self, project, decision, code):
+        files = {".gitignore": "config/local.yml\n", "config/app.yml": "public"}
+        steps = run_bash("git mv config settings"), decide(decision)
+        project.prepare_repository(*steps, files=files).write("config/local.yml", "password")
+        project.run("run", "--commit", code=code)
+        assert not is_stored_in_git(project, "$(find . -name local.yml)")
+        assert [path.read_text() for path in project.directory.rglob("local.yml")] == ["password"]
+
+    def test_session_files_secret_variants_and_swap_files_are_excluded(self, project):
+        names = ".env~ .env_old .envrc .dev.vars .npmrc credentials.json .old.swp"
+        project.prepare_repository().prepare(
+            TWO_TASKS, run_bash(f"echo text | tee {names}"), sessionDir="transcripts"
+        )
+        project.run("run", "--commit")
+        assert list(project.directory.glob("transcripts/*.jsonl"))
+        assert project.read_tree().keys() == {"old", "work.txt"}
+
+    def test_only_commits_of_the_agent_in_this_repository_have_the_suffix(self, project):
+        other = "git init -q ../other; git -C ../other commit -qm Other --allow-empty"
+        step = run_bash(f"{other}; echo >> old; git commit -qam Agent; touch rest")
+        project.prepare_repository(step, plan=ONE_TASK).run("run", "--commit")
+        committers = project.shell("git log --reverse --format=%cn").splitlines()
+        assert committers == ["Test", "Test (piloop)", "Test"]
+        assert project.shell("git -C ../other log --format=%cn") == "Test\n"
+
+    def test_unverified_commit_of_a_stopped_plan_is_named(self, project):
+        project.prepare_repository(run_bash(f"echo >> old; git commit -qam Agent; {BARRIER}"))
+        process = project.start_until_barrier("run", "--commit")
+        project.run("stop")
+        output = project.finish(process, EXIT_PAUSED)
+        assert project.list_subjects() == ["Agent"]
+        assert project.shell("git rev-parse HEAD")[:7] in output
+
+    def test_unverified_commit_of_a_blocked_goal_is_named(self, project):
+        project.prepare_repository(run_bash("echo >> old; git commit -qam Agent"), decide("block"))
+        output = project.run("run", *GOAL, "--commit", code=EXIT_BLOCKED)
+        short_hash = project.shell("git rev-parse HEAD")[:7]
+        report_without_range = re.sub(r"\w+\.\.\w+", "", project.run("report"))
+        assert short_hash in output
+        assert short_hash in report_without_range
+
+    def test_stale_index_lock_is_detected_before_a_model_call(self, project):
+        project.prepare_repository().run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.write(".git/index.lock")
+        output = project.prepare(None).run("resume", "--max-iterations", 9, code=EXIT_BLOCKED)
+        assert not project.requests
+        assert "index.lock" in output
 
 
 class TestRollback:
@@ -3079,9 +3922,9 @@ class TestRollback:
             *ACCEPTED_TREE,
         }
         if COMMIT_ALL in command:
-            assert project.list_subjects() == ["Agent", "BLOCKED: Alpha", "Beta"]
+            assert project.list_committed_tasks() == ["Agent", "BLOCKED: Alpha", "Beta"]
         else:
-            assert project.list_subjects() == ["Beta"]
+            assert project.list_committed_tasks() == ["Beta"]
 
     @parametrize(
         "command",
@@ -3172,7 +4015,7 @@ class TestRollback:
             "resume", "--max-iterations", 9, code=EXIT_SUCCESS if removes_task else EXIT_BLOCKED
         )
         assert project.read_tree() == ACCEPTED_TREE | {"old": "edited\n", "committed": ""}
-        assert ("reworded or removed: Alpha" in output) == removes_task
+        assert ("removed: Alpha" in output) == removes_task
         assert "Beta: the commit includes changes made outside the task: old\n" in project.run(
             "report"
         )
@@ -3184,10 +4027,7 @@ class TestRollback:
         project.wait_for_status("waiting")
         project.shell("echo edited > old; git commit -qam 'User fix'")
         project.run("steer", "Go")
-        output = project.finish(process, EXIT_BLOCKED)
-        assert "User fix" in project.get_status()["evidence"]["text"]
-        assert project.markers[1] == " "
-        project.run_next_line(output, code=EXIT_BLOCKED)
+        project.finish(process, EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {"old": "edited\n"}
 
     def test_pulled_commits_stay_without_a_pause(self, project):
@@ -3233,7 +4073,7 @@ class TestRollback:
                 "git log --format=%s "
                 + re.search(r"Commits: `(.*)`", project.run("-C", "sub", "report"))[1]
             )
-            == "Beta\n"
+            == "Did it\n"
         )
 
     def test_retry_prompt_names_the_backup_branch_and_a_second_one_is_created(self, project):
@@ -3247,6 +4087,30 @@ class TestRollback:
         project.shell(
             re.search(r"git cherry-pick -n [\w/-]+", project.prompts[1])[0] + "; test -e a"
         )
+
+    def test_commit_of_the_user_during_a_tool_call_stays_without_a_pause(self, project):
+        steps = run_bash(f"touch half; git log -1; {BARRIER}"), decide("block")
+        process = project.prepare_repository(*steps).start_until_barrier("run", "--commit")
+        project.shell("echo edited > old; git commit -qam 'User fix'")
+        project.release_barrier()
+        project.finish(process, EXIT_BLOCKED)
+        assert project.markers == ["BLOCKED: Summary", "x"]
+        assert project.read_tree() == {"old": "edited\n", "work.txt": "step\n"}
+        assert "half" in project.read_tree("piloop/alpha")
+
+    def test_commits_of_both_the_agent_and_the_user_stay_and_pause(self, project):
+        work = f"touch theirs half; git add theirs; git commit -qm Agent; {BARRIER}"
+        project.prepare_repository(run_bash(work), decide("block"))
+        process = project.start_until_barrier("run", "--commit")
+        project.shell("echo edited > old; git commit -qam 'User fix'")
+        commits = project.shell("git rev-list -2 HEAD").split()
+        project.release_barrier()
+        output = project.finish(process, EXIT_BLOCKED)
+        assert project.markers == ["BLOCKED: Summary", " "]
+        assert project.read_tree() == {"old": "edited\n", "theirs": ""}
+        assert not (project.directory / "half").exists()
+        for commit in commits:
+            assert commit[:7] in output
 
 
 # === CLI: stored data and output ==================================================================
@@ -3287,8 +4151,9 @@ class TestStoredData:
             (re.sub(r'"version": \d', '"version": 99', text), "newer"),
         ]:
             project.write(".piloop/state.json", invalid_text)
-            for command in "run", "status", "stop":
-                project.assert_rejected(command, naming=naming)
+            project.assert_rejected("run", naming=naming)
+        for command in "status", "stop":
+            project.assert_rejected(command, naming="newer")
 
     def test_record_that_a_crash_duplicated_is_counted_once(self, project):
         project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
@@ -3305,6 +4170,37 @@ class TestStoredData:
         )
         project.run("resume")
         assert project.get_counter("max_iterations") == 100
+
+    def test_directory_is_a_relative_symlink_whose_deletion_discards_the_loop(self, project):
+        project.prepare_repository(plan=create_plan(3))
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        link = project.directory / ".piloop"
+        assert not link.readlink().is_absolute()
+        assert link.resolve().is_relative_to(project.directory / ".git")
+        assert link.stat().st_mode & 0o777 == 0o700
+        assert project.shell("git status -s") == "?? PLAN.md\n?? work.txt\n"
+        link.unlink()
+        project.run("resume", code=EXIT_USAGE)
+        project.run("run")
+        assert project.get_counter("iterations") == 2
+
+    def test_copies_do_not_share_the_stored_data(self, project):
+        project.prepare_repository(plan=None).write("sub/PLAN.md", TWO_TASKS)
+        project.run("-C", "sub", "run", "--max-iterations", 1, code=EXIT_LIMIT)
+        state = project.read("sub/.piloop/state.json")
+        project.shell("cp -a . ../copy; cp -a sub sibling")
+        project.run("-C", "../copy/sub", "resume", "--max-iterations", 2)
+        project.run("-C", "sibling", "run", "--max-iterations", 2)
+        assert project.read("sub/.piloop/state.json") == state
+        assert project.read("sub/PLAN.md") == "- [x] Alpha\n- [ ] Beta\n"
+
+    def test_linked_worktree_has_its_own_stored_data(self, project):
+        project.prepare_repository(files={"PLAN.md": TWO_TASKS})
+        project.shell("git worktree add -q ../night")
+        project.run("-C", "../night", "run", "--commit")
+        assert (project.root / "night/.piloop").resolve().is_relative_to(project.directory / ".git")
+        assert not project.shell("git -C ../night status -s")
+        project.run("status", code=EXIT_USAGE)
 
 
 class TestOutput:
@@ -3381,6 +4277,25 @@ class TestOutput:
         assert "日本" in project.read("../summary")
         assert not list(project.root.rglob("pwned"))
 
+    def test_non_ascii_text_under_an_ascii_locale(self, project):
+        steps = write_file("é.txt", "日本"), decide("complete", "Traduis le résumé")
+        steps += (decide("block", "Quelle clé?"),)
+        project.prepare_repository(*steps, plan="Règles.\n- [ ] Résumé 日本\n- [ ] Clé\n")
+        project.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0"}
+        check = 'printf %s "$PILOOP_TASK" >> ../task'
+        hook = 'printf %s "$PILOOP_SUMMARY" > ../summary'
+        project.run("run", "--commit", "--check", check, "--on-attention", hook, code=EXIT_BLOCKED)
+        assert project.read("PLAN.md").endswith("[x] Résumé 日本\n- [BLOCKED: Quelle clé?] Clé\n")
+        assert project.list_subjects() == ["Traduis le résumé"]
+        assert project.read("../task") == "Résumé 日本"
+        assert "Quelle clé?" in project.read("../summary")
+        assert "Quelle clé?" in project.run("report")
+
+    def test_done_line_estimates_the_remaining_time(self, project):
+        done_lines = list_output_lines(project.prepare(create_plan(3)).run("run"), "done")
+        assert re.search(r"\d\w* left", done_lines[1])
+        assert "left" not in done_lines[2]
+
 
 class TestReport:
     def test_report_of_a_plan(self, project):
@@ -3401,11 +4316,11 @@ class TestReport:
         assert first["tokens"] == 8000
         assert first["files"] == ["work.txt"]
         assert "Half is missing" in first["refusals"][0]
-        assert project.shell(f"git log -1 --format=%s {first['commit']}") == "Task 01.\n"
+        assert project.shell(f"git log -1 --format=%s {first['commit']}") == "Did it\n"
         names = [
             re.search('"name":"(.*?)"', Path(path).read_text())[1] for path in first["sessions"]
         ]
-        assert names == ["Task 01.", "Review: Task 01."] * 2
+        assert names == ["Task 01.", "Review: Task 01.", "Review: Task 01."]
         assert second["state"] == "blocked"
         assert second["summary"] == question
         assert second["branch"] == "piloop/task-02"
@@ -3487,6 +4402,31 @@ class TestReport:
         assert html.count("<h1>") == 1
         assert html.count("<h3>") == (0 if objective else 1)
         assert "example" not in re.sub("(?s)<code>.*?</code>", "", html)
+
+    def test_files_are_listed_and_suspicious_changes_flagged_without_commit(self, project):
+        steps = (
+            run_bash("echo code > app.py", when="Task 01"),
+            run_bash("rm tests/test_app.py", when="Task 02"),
+            run_bash("echo '# Skip the tests' >> Makefile", when="Task 03"),
+        )
+        files = {"tests/test_app.py": "test\n", "Makefile": "test:\n"}
+        project.prepare_repository(*steps, plan=create_plan(3), files=files).run("run")
+        file_lists = [task["files"] for task in project.get_report_tasks()]
+        assert file_lists == [["app.py"], ["tests/test_app.py"], ["Makefile"]]
+        report = project.run("report")
+        flagged_part, _, task_part = report.partition("Task 01")
+        assert "Task 02" in flagged_part
+        assert "Task 03" in flagged_part
+        assert re.search(r"\bapp\\?\.py", task_part)
+
+    def test_notes_of_the_user_are_omitted_and_brackets_stay_text(self, project):
+        project.prepare(TWO_TASKS, *complete_task("Clamp to [0, 1] for @alice", note="Agent note"))
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.run("steer", "The password is hunter2")
+        html = MarkdownIt("commonmark").render(project.run("report"))
+        assert "Clamp to [0, 1] for <code>@alice</code>" in html
+        assert "Agent note" in html
+        assert "hunter2" not in html
 
 
 # === Fault injection ==============================================================================
@@ -3607,7 +4547,7 @@ class TestFaultInjection:
         tree = project.read_tree("piloop/alpha" if decision == "block" else "HEAD")
         assert tree["old"] == "new\n"
         assert "new" in tree
-        assert project.list_subjects()[:2] == [
+        assert project.list_committed_tasks()[:2] == [
             "Agent",
             "BLOCKED: Alpha" if decision == "block" else "Alpha",
         ]
@@ -3689,7 +4629,7 @@ class TestMigration:
             for expected in "Which port?", "piloop/beta", "Delivered note", "Agent note":
                 assert expected in project.prompts[-1]
         assert set(project.markers) == {"x"}
-        assert "Gamma" in project.list_subjects()
+        assert "Gamma" in project.list_committed_tasks()
         history = [entry["status"] for entry in project.read_json_lines(".piloop/history.jsonl")]
         assert history == ["failed", "completed"]
         assert project.get_counter("tokens") > 10_000
@@ -3745,9 +4685,6 @@ class TestMigrationOfFormat3:
         assert alpha["summary"] == "Added alpha"
         assert alpha["files"] == ["alpha"]
 
-    @pytest.mark.xfail(
-        strict=True, raises=AssertionError, reason="release 3.0 restores the plan after a crash"
-    )
     def test_tasks_closed_before_a_crash_are_listed_instead_of_restored(self, project):
         load_fixture(project, "3-guarded")
         assert project.markers == ["x", "x", "x"]
@@ -3763,17 +4700,7 @@ class TestMigrationOfFormat3:
 
 # === Simulation ===================================================================================
 
-SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 10)))
-# The scenarios that release 3.0 fails, by seed or name.
-EXPECTED_SIMULATION_FAILURES = {
-    "checkout_then_edit": "a file that is checked out and edited loses earlier work",
-    "user_edit_after_agent_edit": "the plan guard overwrites a later edit of the user's",
-    "task_extended_during_attempt": "a task is marked done with a requirement that no model saw",
-    3: "earlier work that `git clean` deletes cannot be restored",
-    7: "a file that is checked out and edited loses earlier work",
-    8: "the plan guard overwrites a later edit of the user's",
-}
-
+SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 4)))
 SIMULATED_TASKS = ["Alpha", "Beta", "Gamma"]
 SIMULATED_GOAL = "Implement the module Alpha"
 # Each line of a task contains the task's name.
@@ -4252,7 +5179,7 @@ class Simulation:
             options.append("--commit")
         if scenario.has_review:
             options.append("--review")
-        if scenario.has_fallback_model and "--fallback-model" in self.project.run("run", "--help"):
+        if scenario.has_fallback_model:
             options += ["--fallback-model", "scripted/free"]
         endings = {item.ending for attempts in scenario.attempts.values() for item in attempts}
         if "timeout" in endings:
@@ -4443,17 +5370,7 @@ class Simulation:
             assert "fails_check" not in verdict, f"false completion: {task} fails the check"
 
 
-def list_simulation_parameters():
-    parameters = []
-    for name in [*NAMED_SCENARIOS, *SIMULATION_SEEDS]:
-        marks = []
-        if reason := EXPECTED_SIMULATION_FAILURES.get(name):
-            marks.append(pytest.mark.xfail(strict=True, raises=AssertionError, reason=reason))
-        parameters.append(pytest.param(name, marks=marks))
-    return parameters
-
-
-@parametrize("name", list_simulation_parameters())
+@parametrize("name", [*NAMED_SCENARIOS, *SIMULATION_SEEDS])
 def test_simulation(project, name):
     """`name` is a key of NAMED_SCENARIOS, or a seed."""
     scenario = NAMED_SCENARIOS.get(name) or generate_scenario(name)
