@@ -145,7 +145,7 @@ class Outcome(StrEnum):
     COMPLETED = "completed"
     CONTINUED = "continued"
     BLOCKED = "blocked"  # The decision was `block` or `fail`.
-    UNCONFIRMED = "unconfirmed"  # The agent must first hear of an observation.
+    UNCONFIRMED = "unconfirmed"  # The agent must first be sent an observation.
     REJECTED = "rejected"
     IDLE = "idle"  # The decision was `continue`, with no other tool call.
     NO_DECISION = "no_decision"
@@ -155,6 +155,9 @@ class Outcome(StrEnum):
     CRASHED = "crashed"  # pi exited during a tool call.
     ERROR = "error"
     INTERRUPTED = "interrupted"
+
+
+REFUSALS = Outcome.REJECTED, Outcome.UNCONFIRMED
 
 
 class DecisionKind(StrEnum):
@@ -172,7 +175,7 @@ class Retry(StrEnum):
     CONFIRMATION = "confirmation"
     REPAIR = "repair"
     ESCALATION = "escalation"
-    GIVE_UP = "give up"  # No iteration follows: the task is blocked.
+    BLOCK = "block"  # No iteration follows: the task is blocked.
 
 
 class Observation(StrEnum):
@@ -406,6 +409,7 @@ class IterationRecord(Usage):
     warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
     had_no_verifier: bool = False  # Neither a check nor a review was enabled.
     files: list[str] = field(default_factory=list)  # Changed since the task started.
+    commit_parent: str = ""  # HEAD, from before a `git commit` that may have succeeded.
     commit: str = ""
     marker: str = ""  # The marker with which this loop blocked the task.
     branch: str = ""  # The backup of the task's changes.
@@ -417,10 +421,10 @@ class IterationRecord(Usage):
 
 @dataclass(eq=False, repr=False)
 class CheckState:
-    """The last result of `--check` with an empty `PILOOP_TASK`."""
+    """The results of `--check` with an empty `PILOOP_TASK`."""
 
     command: str = ""
-    passed: bool = False
+    passed: bool = False  # At least once.
     failure: str = ""  # Sent to the agent until a completion passes.
 
 
@@ -488,6 +492,10 @@ class LoopState:
     @property
     def has_ended(self) -> bool:
         return self.exit.status in ENDED_STATUSES
+
+    @property
+    def has_repository(self) -> bool:
+        return bool(self.work_tree.ref_prefix) or self.options.commit
 
     def list_reached_limits(self) -> list[tuple[Status, str, float]]:
         """Return the status, the option name and the amount used of each reached limit."""
@@ -1210,8 +1218,10 @@ def list_open_attempts(attempts: Records) -> Records:
 
 def get_new_observations(attempts: Records) -> dict[Observation, str]:
     """Return the observations of the last attempt that the agent has not been told before."""
-    told = {*record.observations for record in attempts[:-1]} - {Observation.WORDING}
-    return {kind: facts for kind, facts in attempts[-1].observations.items() if kind not in told}
+    reported = {*record.observations for record in attempts[:-1]} - {Observation.WORDING}
+    return {
+        kind: facts for kind, facts in attempts[-1].observations.items() if kind not in reported
+    }
 
 
 def list_agent_notes(records: Records) -> list[str]:
@@ -1294,13 +1304,13 @@ def render_plan_prompt(
         elif plan.find_checkboxes(last.checkbox_keys, OPEN):
             paragraphs.append("The user reopened this task after it was done: improve the result.")
     paragraphs += [render_plan_warning(state.record), render_blocked_tasks(plan)]
-    leftovers = [
+    unfinished_files = [
         *record.files
         for record in records
         if record.marker and plan.find_checkboxes(record.checkbox_keys, BLOCKED)
     ]
-    if leftovers and not state.options.commit:
-        paragraphs.append(f"They left unfinished changes in: {format_items(leftovers)}")
+    if unfinished_files and not state.options.commit:
+        paragraphs.append(f"They left unfinished changes in: {format_items(unfinished_files)}")
     return join_paragraphs(
         *paragraphs,
         format_list("Notes from completed tasks:", list_agent_notes(records)),
@@ -1493,7 +1503,6 @@ class TaskResult:
         self.files = list(dict.fromkeys(*record.files for record in [*accepted, self.last]))
 
     def build_json(self, has_repository: bool) -> Json:
-        refused = Outcome.REJECTED, Outcome.UNCONFIRMED
         return {
             "task": self.text,
             "state": self.state,
@@ -1501,7 +1510,7 @@ class TaskResult:
             "summary": self.summary or None,
             "evidence": self.evidence or None,
             "refusals": [
-                describe_failure(item) for item in self.records if item.outcome in refused
+                describe_failure(item) for item in self.records if item.outcome in REFUSALS
             ],
             "commit": self.commit or None,
             "files": self.files if has_repository else None,
@@ -1529,7 +1538,8 @@ class TaskResult:
             )
         return join_paragraphs(*paragraphs)
 
-    def list_warnings(self, options: Options) -> list[str]:
+    def list_warnings(self, state: LoopState) -> list[str]:
+        options = state.options
         warnings = []
         if self.last.outcome == Outcome.COMPLETED:
             rejections = [item for item in self.records if item.outcome == Outcome.REJECTED]
@@ -1543,6 +1553,8 @@ class TaskResult:
                 add_label("changed a file that --check names: ", format_items(check_files)),
                 add_label("changed a build file: ", format_items(build_files)),
             ]
+            if state.has_repository and not self.files and not options.goal:
+                warnings.append("changed no file")
         if (options.check or options.review) and self.last.had_no_verifier:
             warnings.append("was done while neither a check nor a review was enabled")
         # A restore command needs a code block, so only the first line is shown here.
@@ -1615,7 +1627,7 @@ def render_report(state: LoopState, records: Records, plan: Plan, program: str) 
     results = list_task_results(state, records, plan)
     numbered = [item for item in enumerate(records, 1) if not item[1].is_active]
     blocked = [result.render_blocked_task(program) for result in results if result.state == BLOCKED]
-    warnings = [*result.list_warnings(state.options) for result in results if result.records]
+    warnings = [*result.list_warnings(state) for result in results if result.records]
     notes = [
         add_label(f"Iteration {number}: ", escape_markdown(record.note, MAX_TEXT_BYTES))
         for number, record in numbered
@@ -1795,7 +1807,7 @@ def is_escalated(attempts: Records) -> bool:
 
 
 def choose_retry(attempts: Records, run_count: int, options: Options, has_session: bool) -> Retry:
-    """Return what follows a task's open `attempts`, from the cheapest retry to giving up.
+    """Return what follows a task's open `attempts`, from the cheapest retry to a block.
 
     The last `run_count` attempts were made since the start or resume. `has_session` is whether the
     session of the last one can continue.
@@ -1821,7 +1833,7 @@ def choose_retry(attempts: Records, run_count: int, options: Options, has_sessio
     has_failed = is_exhausted or last.outcome in STALLS or last.decision == DecisionKind.FAIL
     if has_failed and options.fallback_model and not is_escalated(attempts):
         return Retry.ESCALATION
-    return Retry.GIVE_UP if is_exhausted or last.outcome == Outcome.BLOCKED else Retry.NEW_SESSION
+    return Retry.BLOCK if is_exhausted or last.outcome == Outcome.BLOCKED else Retry.NEW_SESSION
 
 
 def build_blocked_marker(record: IterationRecord, attempt_count: int) -> str:
@@ -2030,8 +2042,10 @@ def deserialize[T](kind: type[T], data: Any) -> T:
         value = {key_type(key): deserialize(item_type, item) for key, item in data.items()}
     elif kind in (TaskKey, Model):
         value = kind(*data)
-    elif not get_origin(kind) and (value := kind(*[data])) != data:
-        raise ValueError(f"{data!r} is not of type {kind.__name__}")
+    elif not get_origin(kind):  # A union needs no conversion.
+        value = cast(Callable[[object], object], kind)(data)
+        if value != data:
+            raise ValueError(f"{data!r} is not of type {kind.__name__}")
     return cast(T, value)
 
 
@@ -2475,7 +2489,8 @@ class PlanFile:
 GIT_COMMAND = r"\bgit\b[^|;&\n]{0,200}?\s"  # With any options, up to the subcommand.
 GIT_DISCARD_COMMAND = r"""(?x) \bgit (?: \s+ -[Cc] \s+ \S+ | \s+ --\S+ )* \s+ (?:
       checkout \b (?! [^|;&\n]* \s -\w*[bB]\b )
-    | restore \b (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
+    | restore \b (?! \s+ --source=[0-9a-f]{12} )                # As piloop suggests it.
+        (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
     | reset \b [^|;&\n]* \s --hard
     | clean \b (?! [^|;&\n]* \s (?:--dry-run|-\w*n) )
     | stash \s+ (?:drop|clear) )
@@ -2932,14 +2947,14 @@ def ends_in_output_filter(command: str) -> bool:
     words: list[str] = []
     with suppress(ValueError):  # shlex rejects some valid syntax, such as a here-document.
         words = list(lexer)
-    if "pipefail" in command or not words:
+    if "pipefail" in words:
         return False
     if len(words) > 2 and words[-3].endswith("sh") and words[-2].endswith("c"):
         return ends_in_output_filter(words[-1])
     stages = [pair for pair in pairwise(words) if pair[0] in SHELL_OPERATORS]
     operator, program = stages[-1] if stages else ("", "")
     is_filter = operator in ("|", "|&") and os.path.basename(program) in OUTPUT_FILTERS
-    return is_filter and "$" not in words  # shlex splits a command substitution after its "$".
+    return is_filter and not ("$" in words and words[-1] == ")")  # A command substitution.
 
 
 def validate_commands(options: Json) -> None:
@@ -3074,7 +3089,7 @@ class Controller:
         started_clock = reactor.update_clock()
         note_count = len(self.pending_notes)
 
-        def is_over() -> bool:
+        def has_elapsed() -> bool:
             self.enforce_usage_limits()  # pi pays to keep the prompt cache warm.
             self.raise_deferred_exit()
             delay = min(get_delay(), MAX_DELAY_SECONDS)
@@ -3090,7 +3105,7 @@ class Controller:
             return elapsed >= delay or len(self.pending_notes) > note_count
 
         try:
-            reactor.wait_until(is_over, interruptible=True)
+            reactor.wait_until(has_elapsed, interruptible=True)
         finally:
             state.exit = LoopExit()
 
@@ -3247,6 +3262,10 @@ class Change(NamedTuple):
     @property
     def is_deletion(self) -> bool:
         return self.new.startswith("0")
+
+    @property
+    def has_same_mode(self) -> bool:
+        return self.old.split()[0] == self.new.split()[0]
 
 
 type TreeChanges = dict[str, Change]
@@ -3500,24 +3519,27 @@ def get_file_identity(path: str | Path) -> str:
     return ""
 
 
-def list_oversized_groups(sizes: dict[str, int]) -> dict[str, list[str]]:
-    """Return the untracked files that a checkpoint omits, by parent directory, largest first."""
+def get_parent_name(path: str) -> str:
+    return path[: path.rfind("/") + 1] or "./"
 
-    def get_share(paths: list[str]) -> float:
-        byte_count = sum(sizes[path] for path in paths)
-        return max(byte_count / MAX_UNTRACKED_BYTES, len(paths) / MAX_UNTRACKED_FILES)
 
-    groups: dict[str, list[str]] = {}
+def list_oversized_groups(sizes: dict[str, int]) -> list[str]:
+    """Return the directories and files whose omission gets `sizes` within a checkpoint's limits."""
+
+    def get_share(file_sizes: list[int]) -> float:
+        return max(sum(file_sizes) / MAX_UNTRACKED_BYTES, len(file_sizes) / MAX_UNTRACKED_FILES)
+
+    groups: dict[str, list[int]] = {}
     for path, size in sizes.items():
         # One large file must not cost the others in its directory their checkpoint.
-        name = path if size >= MAX_UNTRACKED_BYTES else f"{os.path.dirname(path) or '.'}/"
-        groups.setdefault(name, []).append(path)
-    omitted = {}
+        name = path if size >= MAX_UNTRACKED_BYTES else get_parent_name(path)
+        groups.setdefault(name, []).append(size)
+    omitted = []
     byte_count, file_count = sum(sizes.values()), len(sizes)
     for name in sorted(groups, key=lambda name: -get_share(groups[name])):
         if byte_count >= MAX_UNTRACKED_BYTES or file_count >= MAX_UNTRACKED_FILES:
-            omitted[name] = groups[name]
-            byte_count -= sum(sizes[path] for path in groups[name])
+            omitted.append(name)
+            byte_count -= sum(groups[name])
             file_count -= len(groups[name])
     return omitted
 
@@ -3533,9 +3555,12 @@ class WorkTree:
         self.options = options
         self.directory = directory
         self.session_file = ""  # pi's `sessionDir` setting can put transcripts into the project.
-        self.output_inodes = os.fstat(1)[1:3], os.fstat(2)[1:3]
-        self.ignored: set[str] = set()  # Paths, and the identities of their files.
-        self.last_status = WorkTreeStatus("")  # That of the latest checkpoint.
+        self.output_files = os.fstat(1), os.fstat(2)
+        self.ignored: set[str] = set()  # The paths that git has ignored during this loop.
+        self.ignored_identities: set[str] = set()  # Of the files that it ignored most recently.
+        self.ignored_by_name: dict[str, list[str]] = {}
+        self.omitted: set[str] = set()  # Large files, and results of `get_parent_name`.
+        self.last_status = WorkTreeStatus("")  # Spares later steps a `git status`.
         git.pathspec = [] if options.commit else [os.getcwd()]
 
     @cached_property
@@ -3571,22 +3596,30 @@ class WorkTree:
             return Exclusion.GENERATED, match[0].strip("/")
         if is_secret(path):
             return Exclusion.SECRET, path
-        if path in self.own_paths or self.is_output_file(file):
+        if (self.options.commit and path in self.own_paths) or self.is_output_file(file):
             return Exclusion.OUTPUT, path
         for ancestor in list_ancestors(path):
-            if not self.ignored.isdisjoint([ancestor, get_file_identity(self.git.root / ancestor)]):
+            if ancestor in self.ignored or self.is_moved_ignored_file(ancestor):
                 return Exclusion.IGNORED, ancestor
         if get_file_size(file) > MAX_COMMITTED_FILE_BYTES:
             is_in_lfs = self.git.run("check-attr filter --", path).endswith(": lfs")
             return None if is_in_lfs else (Exclusion.LARGE, path)
         return None
 
+    def is_moved_ignored_file(self, path: str) -> bool:
+        """A file that was also edited has only its name, and its old directory is gone."""
+        root = self.git.root
+        if get_file_identity(f"{root}/{path}") in self.ignored_identities:
+            return True
+        old_paths = self.ignored_by_name.get(os.path.basename(path), [])
+        return any(not os.path.lexists(os.path.dirname(f"{root}/{old}")) for old in old_paths)
+
     def is_output_file(self, file: str) -> bool:
         if file.endswith(".jsonl") and self.session_file:
             return os.path.dirname(file) == os.path.dirname(os.path.realpath(self.session_file))
         return os.path.isfile(file) and (
             file.endswith("/nohup.out")
-            or os.stat(file)[1:3] in self.output_inodes
+            or any(os.path.samestat(os.stat(file), output) for output in self.output_files)
             or bool(re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20)))
         )
 
@@ -3603,20 +3636,29 @@ class WorkTree:
         return [path for path, name in zip(paths, objects, strict=True) if name in deleted_objects]
 
     def omit_large_data(self, status: WorkTreeStatus) -> None:
+        """What one checkpoint omits, the later ones do too, so that they remain comparable."""
+
+        def remove_omitted_files() -> None:
+            status.changes = {
+                path: code
+                for path, code in status.changes.items()
+                if code != UNTRACKED or self.omitted.isdisjoint([path, get_parent_name(path)])
+            }
+
+        remove_omitted_files()
         sizes = {
             path: get_file_size(f"{self.git.root}/{path}")
             for path, code in status.changes.items()
             if code == UNTRACKED and not re.search(GENERATED_PATH, path)
         }
-        groups = list_oversized_groups(sizes)
-        for path in [*paths for paths in groups.values()]:
-            del status.changes[path]
-        if groups:
-            warn_once(f"checkpoints omit large untracked data: {format_items(sorted(groups))}")
+        if groups := list_oversized_groups(sizes):
+            log("warn", f"checkpoints omit large untracked data: {format_items(sorted(groups))}")
+            self.omitted.update(groups)
+            remove_omitted_files()
 
     def read_status(self) -> WorkTreeStatus:
         git = self.git
-        status = git.read_status()
+        status = self.last_status = git.read_status()
         committed: list[str] = []
         if not self.options.commit:
             self.omit_large_data(status)
@@ -3651,18 +3693,29 @@ class WorkTree:
             status.excluded[path] = Exclusion.REPOSITORY, path
         return status
 
+    def load_ignored_files(self) -> None:
+        self.set_ignored_files(set(self.directory.read(IGNORED_FILE).split("\0")))
+
+    def set_ignored_files(self, entries: set[str]) -> None:
+        """`entries` has paths, and results of `get_file_identity`."""
+        self.ignored_identities = {entry for entry in entries if entry.startswith("/")}
+        self.ignored = entries - self.ignored_identities - {""}
+        self.ignored_by_name = {}
+        for path in self.ignored:
+            self.ignored_by_name.setdefault(os.path.basename(path), []).append(path)
+
     def remember_ignored_files(self, status: WorkTreeStatus) -> None:
         """Keep them excluded, even if the agent changes `.gitignore` or moves them."""
         paths = {path for path in status.ignored if not re.search(GENERATED_PATH, path)}
         paths.update(name for kind, name in status.excluded.values() if kind == Exclusion.IGNORED)
-        self.ignored = paths.union(entry for entry in self.ignored if not entry.startswith("/"))
+        entries = self.ignored | paths
         for path in paths:
             file = f"{self.git.root}/{path}"
             contents = Path(file).rglob("*") if os.path.isdir(file) else []
-            self.ignored.add(get_file_identity(file))
-            self.ignored.update(map(get_file_identity, islice(contents, MAX_WATCHED_FILES)))
-        self.ignored.discard("")
-        self.directory.write(IGNORED_FILE, "\0".join(sorted(self.ignored)))
+            entries.add(get_file_identity(file))
+            entries.update(map(get_file_identity, islice(contents, MAX_WATCHED_FILES)))
+        self.set_ignored_files(entries)
+        self.directory.write(IGNORED_FILE, "\0".join(sorted(entries)))
 
     def protect_tree_from_gc(self, tree: str) -> None:
         """The ref is shared, because a `git gc` in another work tree does not see private refs."""
@@ -3674,11 +3727,11 @@ class WorkTree:
             refs = self.git.list_refs(self.state.ref_prefix, "refs/worktree/piloop/")
             self.git.run("update-ref --stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
 
-    def create_checkpoint(self) -> Checkpoint:
-        status = self.last_status = self.read_status()
+    def create_checkpoint(self, is_protected: bool = True) -> Checkpoint:
+        status = self.read_status()
         self.state.ref_prefix = self.state.ref_prefix or f"refs/piloop/{get_path_hash()}/"
         tree = self.git.write_tree(status)
-        if tree != status.head:
+        if is_protected and tree != status.head:
             self.protect_tree_from_gc(tree)
         stashes = list(self.git.list_stashes(status.branch))
         has_work = self.has_uncommitted_work(status)
@@ -3696,8 +3749,10 @@ class WorkTree:
         self, before: Checkpoint, after: Checkpoint, was_discarded: bool
     ) -> list[str]:
         """Return the files whose uncommitted changes in `before` are missing from `after`."""
-        changes = self.list_changes(before.tree, after.tree)
         uncommitted = self.list_changes(before.head, before.tree)
+        if not uncommitted:
+            return []
+        changes = self.list_changes(before.tree, after.tree)
         candidates = changes.keys() & uncommitted.keys()
         lost = set()
         for path in candidates:
@@ -3716,7 +3771,7 @@ class WorkTree:
             lost -= self.git.list_moved_paths(before.tree, after.tree)
         return sorted(lost)
 
-    def describe_restore(self, tree: str, paths: list[str]) -> str:
+    def prepare_restore(self, tree: str, paths: list[str]) -> str:
         """Return `paths` and, on a second line, the command that restores them from `tree`."""
         words = ["git", "-C", str(self.git.root), "restore", f"--source={tree}"]
         if len(paths) <= 20 and all(re.fullmatch(PLAIN_PATH, path) for path in paths):
@@ -3729,14 +3784,14 @@ class WorkTree:
             words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
         return f"{format_items(paths)}\n{shlex.join(words)}"
 
-    def describe_stash(self, stash: str) -> str:
+    def prepare_stash_restore(self, stash: str) -> str:
         """Return "" if the entry has only the plan."""
         git = self.git
         name = git.list_stashes(self.last_status.branch)[stash]
         head, _, *untracked = git.run("rev-parse", f"{stash}^@").split()
         tree = git.overlay_tree(stash, git.diff_trees(git.empty_tree, "".join(untracked)))
         paths = list(self.list_changes(head, tree))
-        return f"{name} has {self.describe_restore(tree, paths)}" if paths else ""
+        return f"{name} has {self.prepare_restore(tree, paths)}" if paths else ""
 
     def pause(self) -> None:
         if not self.state.pause.tree:  # Otherwise the resume did not get that far.
@@ -3933,7 +3988,8 @@ class GitCommitter(Committer):
         status = self.tree.read_status()
         if problem := self.find_unsafe_git_state(status):
             summary = f"git needs manual intervention: {problem}."
-            raise LoopExit(Status.BLOCKED, summary, problem, cause=Cause.GIT)
+            evidence = f"HEAD is {status.head[:12]} on {status.branch}."
+            raise LoopExit(Status.BLOCKED, summary, evidence, cause=Cause.GIT)
         self.state.start_commit = self.state.start_commit or status.head
         self.state.accepted_commit = self.state.accepted_commit or status.head
         self.log_status(status)
@@ -3972,6 +4028,8 @@ class GitCommitter(Committer):
             if wait_for_index_lock(result.output):
                 continue
             log_lines("output", get_tail(result.output))
+            if result.exit_code is not None:  # After a timeout in `post-commit`, a commit exists.
+                record.commit_parent = ""
             if result.exit_code == GIT_FATAL_EXIT_CODE:
                 break
             # A formatter fails only once. So may a linter, but it creates only its cache.
@@ -3984,13 +4042,12 @@ class GitCommitter(Committer):
 
     def recover_commit(self, record: IterationRecord) -> bool:
         """Return whether the work was committed, even if git was interrupted afterwards."""
-        if not record.commit:
+        if record.commit_parent and not record.commit:
             start = render_commit_message(record.summary).partition("\n")[0][:40]
             head = self.git.read_status().head
-            base = self.tree.state.base.head or head
-            commits = self.git.list_commits(base, head, "-F", f"--grep={start}")
-            if own_commits := [commit for commit in commits if not commits[commit]]:
-                self.accept_commit(record, own_commits[0])
+            commits = self.git.list_commits(record.commit_parent, head, "-F", f"--grep={start}")
+            if commits:
+                self.accept_commit(record, list(commits)[-1])
         return bool(record.commit)
 
     def accept_commit(self, record: IterationRecord, commit: str) -> None:
@@ -4057,12 +4114,8 @@ class GitCommitter(Committer):
         self.save()
         require_no_overwrite(git, changes)
         # `read-tree` resets the permissions of a file, even if git's own mode for it is unchanged.
-        modified = [
-            git.root / path
-            for path, (old, new) in changes.items()
-            if old[:6] == new[:6] != "120000"
-        ]
-        modes = {file: file.stat().st_mode for file in modified}
+        modified = [git.root / path for path in changes if changes[path].has_same_mode]
+        modes = {file: file.stat().st_mode for file in modified if not file.is_symlink()}
         git.run("update-index -q --refresh")
         git.run("read-tree -m -u", current, target)  # This fails if a file has changed since.
         for file, mode in modes.items():
@@ -4528,13 +4581,14 @@ class Outage:
         self.failure_counts: Counter[Model] = Counter()
         self.retry_times: dict[Model, float] = {}  # Infinity if the model is not retried.
 
-    def is_long(self, error: ProviderError) -> bool:
+    def needs_fallback(self, error: ProviderError) -> bool:
         return max(error.delay, time.time() - self.started_at) > FALLBACK_AFTER_SECONDS
 
 
 class AgentRun:
     """One prompt with its reminder and retries. It records pi's events, and never waits."""
 
+    started_at = 0.0  # On the reactor's clock. Time that does not count moves it forward.
     decision: Decision | None = None
     failure: Exception | None = None  # Ends the run at the next wait.
     error: ProviderError | None = None  # Of the last reply.
@@ -4555,7 +4609,6 @@ class AgentRun:
         self.options = controller.options
         self.record = record
         self.prompt = prompt
-        self.started_at = reactor.update_clock()  # Time that does not count moves it forward.
         self.pending_notes = [] if prompt.role == Role.REVIEW else controller.pending_notes
         self.sent_notes: list[str] = []
         self.visible_notes: list[str] = []  # The next reply follows these.
@@ -4585,11 +4638,10 @@ class AgentRun:
                 cache_key = f"piloop-{self.controller.state.started_at}"
                 return {"prompt": prompt.text, "context": prompt.context, "cacheKey": cache_key}
             case {"event": "decision", "input": arguments}:
-                has_worked = self.has_worked or self.record.retry in SAME_SESSION_RETRIES
-                needs_work = not self.has_worked if prompt.role == Role.REVIEW else not has_worked
+                needs_work = not (self.has_worked or is_goal)
                 needs_delay = is_goal and not self.options.every
                 try:
-                    decision = parse_decision(arguments, needs_work and not is_goal, needs_delay)
+                    decision = parse_decision(arguments, needs_work, needs_delay)
                 except ValueError as error:
                     return {"error": f"Invalid decision: {error}."}
                 self.decision = None if self.has_failed_call else decision
@@ -4771,6 +4823,7 @@ class AgentRunner:
         client = self.client
         client.on_event = run.handle_event
         client.is_session_used = True
+        run.started_at = reactor.update_clock()
         models = self.selector.list_models(client.default_model, is_escalated)
         self.switch_model(run, models[0], self.selector.choose_model(models))
         while True:
@@ -4877,7 +4930,7 @@ class AgentRunner:
             return True
         if response and (notes := run.take_notes()):
             client.send("steer", message=notes)
-        if run.is_retrying and run.error and run.outage and run.outage.is_long(run.error):
+        if run.is_retrying and run.error and run.outage and run.outage.needs_fallback(run.error):
             run.is_retrying = False
             client.send("abort_retry")  # pi's own retries would only delay the fallback.
         return False
@@ -4903,7 +4956,7 @@ class AgentRunner:
         limit = self.options.provider_wait
         delay = get_retry_delay(error, outage.failure_counts[model], elapsed, limit)
         outage.retry_times[model] = now + delay
-        if delay == math.inf or outage.is_long(error):
+        if delay == math.inf or outage.needs_fallback(error):
             self.selector.unavailable_until[model.name] = now + (error.delay or MAX_BACKOFF_SECONDS)
             outage.retry_times = dict.fromkeys(models, now) | outage.retry_times
         next_model = min(outage.retry_times, key=lambda model: outage.retry_times[model])
@@ -4980,13 +5033,15 @@ def list_git_observations(
 ) -> dict[Observation, str]:
     """Return what the `attempts` at a task lost or stashed, up to the checkpoint `now`."""
     base = tree.state.base
-    stashes = [tree.describe_stash(stash) for stash in now.stashes if stash not in base.stashes]
+    stashes = [
+        tree.prepare_stash_restore(stash) for stash in now.stashes if stash not in base.stashes
+    ]
     observations = {}
     if base.tree and any(stashes):
         observations[Observation.STASH] = join_nonempty("\n", *stashes)
     was_discarded = bool(observations) or any(record.ran_git_discard for record in attempts)
     if lost := tree.list_lost_paths(base, now, was_discarded):
-        observations[Observation.LOSS] = tree.describe_restore(base.tree, lost)
+        observations[Observation.LOSS] = tree.prepare_restore(base.tree, lost)
     return observations
 
 
@@ -5033,9 +5088,10 @@ class Checker:
     def update_state(self) -> CommandResult:
         """Run the check without a task."""
         result = self.run_check("")
+        has_passed = self.state.passed and self.state.command == self.options.check
         self.state.command = self.options.check
-        self.state.passed = not result.has_failed
-        self.state.failure = "" if self.state.passed else get_tail(result.output) or str(result)
+        self.state.passed = has_passed or not result.has_failed
+        self.state.failure = get_tail(result.output) or str(result) if result.has_failed else ""
         return result
 
     def validate(self) -> None:
@@ -5051,10 +5107,9 @@ class Checker:
 
     def detect_regression(self) -> bool:
         """Return whether the check passed without a task before, and now fails twice."""
-        had_passed = self.state.passed and self.state.command == self.options.check
         if not self.options.check or not self.update_state().has_failed:
             return False
-        return had_passed and self.update_state().has_failed
+        return self.state.passed and self.update_state().has_failed
 
 
 class Reviewer:
@@ -5178,7 +5233,7 @@ class Loop(ABC):
         self.tree = WorkTree(git, state.work_tree, options, store.directory)
         self.tree.session_file = state.record.session
         if not store.is_new:
-            self.tree.ignored.update(store.directory.read(IGNORED_FILE).split("\0"))
+            self.tree.load_ignored_files()
         self.committer = Committer()
         if options.commit:
             self.committer = GitCommitter(self.tree, state.commits, store.save)
@@ -5272,9 +5327,10 @@ class Loop(ABC):
         tree = self.tree
         observations = self.record.observations
         with tree.tolerate_failure():
-            self.completion = tree.create_checkpoint()
+            # Without --commit, it may become the next task's base.
+            self.completion = tree.create_checkpoint(is_protected=not self.options.commit)
             observations |= list_git_observations(tree, self.completion, self.attempts)
-        if self.options.commit and (paths := list_ignored_creations(tree, self.attempts)):
+        if self.options.commit and (paths := list_ignored_creations(tree, attempts)):
             observations[Observation.IGNORED] = format_items(paths)
             tree.state.allowed_paths += [path for path in paths if not is_secret(path)]
         if new := get_new_observations(attempts):
@@ -5308,7 +5364,7 @@ class Loop(ABC):
         with tree.tolerate_failure():
             after = tree.create_checkpoint()
             if lost := tree.list_lost_paths(before, after, record.ran_git_discard):
-                loss = f"Restore what the reviewer lost: {tree.describe_restore(before.tree, lost)}"
+                loss = f"Restore what the reviewer lost: {tree.prepare_restore(before.tree, lost)}"
         if decision.kind != DecisionKind.COMPLETE:
             output = join_paragraphs(decision.evidence, loss)
             reason = "the review rejected it"
@@ -5319,10 +5375,15 @@ class Loop(ABC):
         if not before.tree or tree.list_changes(before.tree, after.tree):
             self.checker.require_pass(record.task)
 
+    def begin_acceptance(self) -> None:
+        self.record.commit_parent = self.tree.last_status.head
+        self.store.advance_phase(Phase.ACCEPTING)
+
     def recover_acceptance(self) -> bool:
         """Undo an interrupted review. Return whether an acceptance got as far as its commit."""
         record = self.record
-        if record.phase == Phase.REVIEWING:
+        exit = self.controller.immediate_exit
+        if record.phase == Phase.REVIEWING and not (exit and exit.status == Status.STOPPED):
             self.committer.roll_back_review(record)
         if record.outcome == Outcome.INTERRUPTED:
             record.reason = record.reason or "the iteration was interrupted"
@@ -5341,9 +5402,10 @@ class Loop(ABC):
         is_accepted = record.outcome == Outcome.COMPLETED or record.commit
         now = Checkpoint()
         with tree.tolerate_failure():
-            may_have_changed = options.check or options.review or options.commit
             now = self.completion
-            if may_have_changed or not now.tree:
+            if record.commit and now.tree:
+                now = Checkpoint(record.commit, record.commit, stashes=now.stashes)
+            elif options.check or options.review or options.commit or not now.tree:
                 now = tree.create_checkpoint()
             record.files = list(tree.list_changes(base.tree, now.tree))
             record.observations.pop(Observation.LOSS, None)
@@ -5502,6 +5564,7 @@ class PlanLoop(Loop):
         self.attempts = [record for record in self.attempts if record.key == self.record.key]
         self.template = ""
         self.prompt = Prompt(Role.TASK, "")  # All that the current session was sent.
+        self.last_run: AgentRun | None = None
         self.given_lines: list[str] = []  # The task, as the current session last got it.
 
     def find_idle_exit(self) -> LoopExit | None:
@@ -5551,6 +5614,9 @@ class PlanLoop(Loop):
         self.attempts = list_open_attempts(attempts)
         record = IterationRecord(task=task.text, key=plan.get_key(task), retry=self.choose_retry())
         record.checkbox_keys = plan.list_open_keys(task)
+        if record.retry == Retry.ESCALATION:
+            cause = self.attempts[-1].reason or "the agent did not finish"
+            record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
         message = self.prepare_prompt(record.retry, plan, task)
         self.tracker.begin_iteration(plan, record)
         with self.record_iteration(record, self.describe_iteration(record)):
@@ -5566,7 +5632,7 @@ class PlanLoop(Loop):
     def choose_retry(self) -> Retry:
         recent = self.store.records[self.first_index :]
         run_count = sum(record in recent for record in self.attempts)
-        has_session = self.client.is_running and self.attempts[-1:] == recent[-1:] != []
+        has_session = self.client.is_running and run_count > 0 and self.attempts[-1] is self.record
         return choose_retry(self.attempts, run_count, self.options, has_session)
 
     def prepare_prompt(self, retry: Retry, plan: Plan, task: PlanNode) -> str:
@@ -5594,9 +5660,7 @@ class PlanLoop(Loop):
         if record.retry in SAME_SESSION_RETRIES:
             parts.append(f"{record.retry} in the same session")
         elif record.retry == Retry.ESCALATION:
-            cause = self.record.reason or "the agent did not finish"
-            record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
-            parts.append(record.warnings[-1])
+            parts += record.warnings
         elif self.attempts:
             parts.append("retry in a new session")
         if self.selector.fallback and record.retry != Retry.ESCALATION:
@@ -5612,14 +5676,14 @@ class PlanLoop(Loop):
     def run_agent(self, message: str) -> None:
         record = self.record
         client = self.client
-        notes = self.state.pending_notes.copy()
-        if record.retry in SAME_SESSION_RETRIES:
-            client.continue_session(record.session if client.session_file else "")
-            notes = []  # Only a new session's prompt has them.
-        else:
-            client.open_new_session(record.task)
         run = AgentRun(self.controller, record, self.prompt)
-        run.sent_notes = [note for note in notes if note in message]
+        if record.retry in SAME_SESSION_RETRIES:
+            run.has_worked = bool(self.last_run and self.last_run.has_worked)
+            client.continue_session(record.session if client.session_file else "")
+        else:
+            run.sent_notes = [note for note in self.state.pending_notes if note in message]
+            client.open_new_session(record.task)
+        self.last_run = run
         escalated = is_escalated(self.attempts)
         decision = self.runner.run_prompt(run, message, escalated, self.infer_decision)
         if client.session_file:  # Without a file, a repair could not return to this session.
@@ -5661,7 +5725,7 @@ class PlanLoop(Loop):
             return plan.replace_markers(record.checkbox_keys, "[x]", OPEN)
 
         self.tracker.reopen_claims()
-        self.store.advance_phase(Phase.ACCEPTING)
+        self.begin_acceptance()
         self.tracker.file.update(mark_done)
         self.committer.commit(record)
         self.record_completion()
@@ -5672,7 +5736,11 @@ class PlanLoop(Loop):
         has_lost_tasks = False
         if record.is_active:
             is_committed = self.recover_acceptance()
-            plan = tracker.restore_plan()
+            try:
+                plan = tracker.restore_plan()
+            except UsageError:
+                self.record_changes()  # Whatever deleted the plan may have deleted other files.
+                raise
             keys = record.checkbox_keys
             is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
             if record.commit or record.outcome == Outcome.COMPLETED or (is_committed and is_marked):
@@ -5682,7 +5750,7 @@ class PlanLoop(Loop):
                 self.committer.unstage_plan()
             self.record_changes()
             has_lost_tasks = tracker.audit_plan()
-            if not record.marker and self.choose_retry() == Retry.GIVE_UP:
+            if not record.marker and self.choose_retry() == Retry.BLOCK:
                 record.marker = build_blocked_marker(record, len(self.attempts))
             self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
         if record.phase == Phase.BLOCKING:
@@ -5699,6 +5767,9 @@ class PlanLoop(Loop):
         task = plan.find_task(record.key)
         if not task or record.phase == Phase.CLOSED or record.outcome == Outcome.COMPLETED:
             return None
+        # A subtask that the agent has added must not get the refused work committed.
+        if record.outcome in REFUSALS and plan.get_task_state(task) == OPEN:
+            return task
         return plan.find_next_task(task)
 
     def close_ended_task(self) -> None:
@@ -5821,7 +5892,7 @@ class GoalLoop(Loop):
                     record.observations[Observation.PROCESSES] = commands
                 self.confirm_completion(records)
                 self.verify_work(Prompt(Role.REVIEW, goal), records)
-                self.store.advance_phase(Phase.ACCEPTING)
+                self.begin_acceptance()
                 self.committer.commit(record)
                 self.record_completion()
             elif record.decision == DecisionKind.CONTINUE and self.options.commit:
@@ -5834,7 +5905,7 @@ class GoalLoop(Loop):
             return
         try:
             self.checker.require_pass(self.options.goal)
-            self.store.advance_phase(Phase.ACCEPTING)
+            self.begin_acceptance()
             self.committer.commit(self.record)
         except IterationError as error:
             if error.outcome == Outcome.REJECTED:
@@ -5933,8 +6004,7 @@ def reject_git_failure() -> Iterator[None]:
     except LoopExit as error:
         if error.status != Status.BLOCKED:  # A control request.
             raise
-        evidence = "" if error.evidence in error.summary else error.evidence
-        raise UsageError(f"Cannot use --commit. {error.summary} {evidence}") from error
+        raise UsageError(f"Cannot use --commit. {error.summary} {error.evidence}") from error
 
 
 def validate_loop(loop: Loop, previous_options: Options | None, needs_pi: bool) -> None:
@@ -5974,11 +6044,11 @@ def convert_to_exit(error: Exception, options: Options) -> LoopExit:
         return LoopExit(Status.INTERRUPTED, f"Internal error: {error!r}", traceback.format_exc())
     if options.goal:
         return LoopExit(Status.AGENT_ERROR, str(error), str(error), resume_options="--session ''")
-    paths = [os.path.abspath(path) for path in (".piloop/plan.md", options.plan)]
+    paths = map(os.path.abspath, [os.path.dirname(options.plan), ".piloop/plan.md", options.plan])
     evidence = "The last copy of the plan is .piloop/plan.md."
     exit = LoopExit(Status.PROTOCOL_ERROR, str(error), evidence)
     if not Plan(read_raw_text(options.plan, MB)).tasks:
-        exit.repair_command = "cat {} >> {}".format(*map(shlex.quote, paths))
+        exit.repair_command = "mkdir -p {} && cat {} >> {}".format(*map(shlex.quote, paths))
     return exit
 
 
@@ -6444,9 +6514,8 @@ def handle_report(arguments: argparse.Namespace) -> None:
     state = store.state
     plan = store.load_plan()
     if arguments.json:
-        has_repository = bool(state.work_tree.ref_prefix or state.options.commit)
         results = list_task_results(state, store.records, plan)
-        tasks = [result.build_json(has_repository) for result in results]
+        tasks = [result.build_json(state.has_repository) for result in results]
         write_output(serialize(build_envelope(state) | {"tasks": tasks}))
     else:
         write_output(render_report(state, store.records, plan, get_program_command()))
@@ -6563,7 +6632,7 @@ def build_parser(command_name: str) -> ArgumentParser:
         handler, doc = COMMANDS[name]
         command = subparsers.add_parser(name, help=doc, description=doc, **settings)
         for commands, flags, switch_doc in SWITCHES:
-            if name in commands:
+            if name in commands.split():
                 command.add_argument(
                     *flags.split(), action="store_true", help=switch_doc or argparse.SUPPRESS
                 )

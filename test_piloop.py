@@ -942,17 +942,17 @@ class TestPolicy:
             ("rejected unconfirmed rejected", 3, "", Retry.NEW_SESSION),
             ("unconfirmed unconfirmed", 1, "", Retry.CONFIRMATION),
             ("unconfirmed rejected", 3, "", Retry.REPAIR),
-            ("rejected no_decision idle", 3, "", Retry.GIVE_UP),
-            ("repetition continued crashed continued bad_request", 3, "", Retry.GIVE_UP),
+            ("rejected no_decision idle", 3, "", Retry.BLOCK),
+            ("repetition continued crashed continued bad_request", 3, "", Retry.BLOCK),
             ("interrupted error continued " * 3, 1, "", Retry.NEW_SESSION),
             ("continued " * 11, 3, "", Retry.NEW_SESSION),
-            ("continued " * 12, 3, "", Retry.GIVE_UP),
+            ("continued " * 12, 3, "", Retry.BLOCK),
             ("idle " * 99, 0, "", Retry.NEW_SESSION),
             ("rejected rejected", 3, "other", Retry.ESCALATION),
             ("continued " * 12, 3, "other", Retry.ESCALATION),
             ("idle idle idle", 3, "other", Retry.NEW_SESSION),
-            ("idle idle idle idle", 3, "other", Retry.GIVE_UP),
-            ("blocked", 3, "other", Retry.GIVE_UP),
+            ("idle idle idle idle", 3, "other", Retry.BLOCK),
+            ("blocked", 3, "other", Retry.BLOCK),
         ],
     )
     def test_retry_after_outcomes(self, outcomes, max_stalls, fallback_model, expected):
@@ -975,6 +975,7 @@ class TestPolicy:
             ("git stash && git stash drop", True),
             ("git checkout -qb topic", False),
             ("git restore --staged a", False),
+            ("git -C /project restore --source=0123456789ab -- a", False),
             ("git reset a; echo --hard", False),
             ("git clean -nd", False),
             ("git stash; git stash pop", False),
@@ -990,6 +991,8 @@ class TestPolicy:
             ("pytest 2>&1|/usr/bin/tail -n 5 > out", True),
             ("cd app && sh -c 'pytest | tee log'", True),
             ("(pytest | head);", True),
+            ("make -j $(nproc) test | tee log", True),
+            ("pytest tests/pipefail | tail", True),
             ("bash -o pipefail -c 'pytest | tail'", False),
             ("pytest -k 'dog|cat'", False),
             ("pytest | tee log | grep passed", False),
@@ -1788,6 +1791,14 @@ class TestPlanLoop:
         project.prepare(None, run_bash("rm broken")).run("resume", code=EXIT_BLOCKED)
         assert project.markers[1] == "x"
 
+    def test_each_block_that_breaks_the_check_pauses(self, project):
+        project.prepare(create_plan(3), *[run_bash("touch broken"), decide("block")] * 2)
+        project.run("run", "--check", "! ls broken", code=EXIT_BLOCKED)
+        project.shell("rm broken")
+        project.run("resume", code=EXIT_BLOCKED)
+        assert "Task 02." in project.get_status()["summary"]
+        assert project.markers[2] == " "
+
     def test_check_that_needs_a_task_does_not_pause_after_a_block(self, project):
         project.prepare(create_plan(3), *complete_task(), decide("block"))
         project.run("run", "--check", '[ "$PILOOP_TASK" ]', code=EXIT_BLOCKED)
@@ -1876,25 +1887,6 @@ class TestPlanLoop:
         lost_file = "new" if "clean" in command else "old"
         assert lost_file in project.get_status()["evidence"]["text"].split()
         project.run_next_line(output)
-
-    @parametrize(
-        "command",
-        [
-            "git stash -q; git stash pop",
-            "touch mine; git clean -fq mine",
-            "git checkout -qb topic; git commit -qam Agent",
-            "git reset -q; echo new > .gitignore",
-        ],
-    )
-    def test_git_command_that_keeps_earlier_work_does_not_pause(self, project, command):
-        steps = (
-            run_bash("echo 1 >> old; echo 1 > new", when="Alpha"),
-            run_bash(command, when="Beta"),
-        )
-        project.prepare_repository(*steps).run("run")
-        assert project.get_status()["status"] == "completed"
-        assert project.read("old") == "old\n1\n"
-        assert project.read("new") == "1\n"
 
     def test_discarding_is_detected_in_a_repository_that_a_task_created(self, project):
         steps = run_bash("git init -q; touch a"), run_bash("git clean -qf a", when="Beta")
@@ -2222,6 +2214,11 @@ class TestRetries:
         project.prepare(ONE_TASK, *steps).run("run", "--iteration-timeout", 5)
         assert list_prompt_numbers(project) == [1, 2]
         assert project.get_counter("iterations") == 2
+
+    def test_repair_works_without_a_session_file(self, project):
+        project.prepare(ONE_TASK, *complete_task())
+        project.run("run", "--no-session", "--check", "test -e work.txt")
+        assert list_prompt_numbers(project) == [1, 2]
 
     def test_each_new_session_gets_its_own_repair(self, project):
         steps = *complete_task(), run_bash("true"), decide("continue"), *complete_task()
@@ -2786,6 +2783,11 @@ class TestProviderErrors:
         assert project.get_status()["status"] == "stalled"
         assert len(project.requests) == 1
 
+    def test_request_that_outlasts_the_iteration_timeout_is_retried(self, project):
+        project.prepare(ONE_TASK, {"delay": 60})
+        project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
+        assert len(project.requests) == 1 + 2
+
     def test_unanswered_requests_do_not_count_toward_the_timeout(self, project):
         """Four requests time out after 1.5 s each, which exceeds --iteration-timeout in total."""
         settings = {"httpIdleTimeoutMs": 1500, "retry": {"baseDelayMs": 20}}
@@ -2843,7 +2845,7 @@ class TestFallbackModel:
             create_error(429, QUOTA_MESSAGE),
             run_bash(f"ln -s {4 * 3600} ../shift", when="Task 02"),
         )
-        project.prepare(create_plan(3), *steps).patch_python(SHIFTED_CLOCK)
+        project.prepare(create_plan(3), *steps, retry={"enabled": True}).patch_python(SHIFTED_CLOCK)
         output = project.run("run", *CHEAP_WITH_FALLBACK, "--max-iterations", 3)
         models = [request.model for request in project.requests]
         assert models == ["cheap", "model", "model", "model", "model", "cheap", "cheap"]
@@ -3260,6 +3262,16 @@ class TestCheckpoints:
         project.finish(process)
         assert active_refs
         assert project.shell(describe_repository) == before
+
+    def test_files_that_are_deleted_with_the_plan_are_named(self, project):
+        project.prepare_repository(project.run_indirectly("git clean -qfd"), plan=None)
+        for path in "specs/tasks.md", "notes.txt", ".loop-prompt.md":
+            project.write(path, ONE_TASK)
+        output = project.run("run", "--plan", "specs/tasks.md", code=EXIT_ERROR)
+        project.shell(find_restore_command(output))
+        assert project.read("notes.txt") == ONE_TASK
+        assert project.read(".loop-prompt.md") == ONE_TASK
+        project.run_next_line(output)
 
     def test_stop_removes_the_refs_of_a_paused_loop(self, project):
         project.prepare_repository(run_bash("touch a"), decide("continue"))
@@ -3841,10 +3853,17 @@ class TestCommit:
         assert (project.root / "cache").exists()
         assert project.list_subjects() == []
 
-    @parametrize("decision, code", [("complete", 0), ("block", EXIT_BLOCKED)])
-    def test_ignored_file_stays_excluded_after_a_move(self, project, decision, code):
+    @parametrize(
+        "command, decision, code",
+        [
+            ("mkdir etc; mv config/local.yml etc", "complete", EXIT_SUCCESS),
+            ("git mv config etc; sed -i s/config/etc/ etc/*", "complete", EXIT_SUCCESS),
+            ("git mv config etc", "block", EXIT_BLOCKED),
+        ],
+    )
+    def test_ignored_file_stays_excluded_after_a_move(self, project, command, decision, code):
         files = {".gitignore": "config/local.yml\n", "config/app.yml": "public"}
-        steps = run_bash("git mv config settings"), decide(decision)
+        steps = run_bash(command), decide(decision)
         project.prepare_repository(*steps, files=files).write("config/local.yml", "password")
         project.run("run", "--commit", code=code)
         assert not is_stored_in_git(project, "$(find . -name local.yml)")
@@ -3882,6 +3901,35 @@ class TestCommit:
         report_without_range = re.sub(r"\w+\.\.\w+", "", project.run("report"))
         assert short_hash in output
         assert short_hash in report_without_range
+
+    def test_commit_of_the_user_with_a_similar_subject_is_not_the_completion(self, project):
+        project.prepare_repository(run_bash(f"touch a; {BARRIER}"), plan=ONE_TASK)
+        project.write_script(".git/hooks/pre-commit", "false")
+        process = project.start_until_barrier("run", "--commit", "--max-iterations", 1)
+        project.shell("git commit -qn --allow-empty -m 'Did it in the roadmap'")
+        project.release_barrier()
+        project.finish(process, EXIT_LIMIT)
+        assert project.markers == [" "]
+
+    def test_rejected_work_is_repaired_before_a_subtask_can_commit_it(self, project):
+        steps = run_bash("sed -i '1a\\  - [ ] Child' PLAN.md"), decide("complete")
+        project.prepare_repository(*steps, plan=ONE_TASK)
+        project.run("run", "--commit", "--check", "ls work.txt")
+        assert project.list_committed_tasks() == ["Alpha", "Child"]
+
+    def test_ignored_file_from_an_earlier_iteration_of_a_goal_is_reported(self, project):
+        steps = write_file("lib/util.py", "code"), run_bash("touch a"), continue_after(0)
+        project.prepare_repository(*steps, plan=None, files={".gitignore": "lib/\n"})
+        project.run("run", *GOAL, "--commit")
+        assert "lib/util.py" in project.prompts[-1]
+
+    def test_stop_during_a_review_rolls_nothing_back(self, project):
+        project.prepare_repository(run_bash(BARRIER, when="review"))
+        process = project.start_until_barrier("run", "--commit", "--review")
+        project.write("mine", "text")
+        project.run("stop")
+        project.finish(process, EXIT_STOPPED)
+        assert project.read("mine") == "text"
 
     def test_stale_index_lock_is_detected_before_a_model_call(self, project):
         project.prepare_repository().run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
@@ -4118,6 +4166,12 @@ class TestRollback:
 HOSTILE_TEXT = "/x \x1b[31m\x1b]0;t\x07\x9b\u202e 'é' \"$(touch pwned)\" `touch pwned`; 日本"
 
 
+def list_json_values(value, path=""):
+    if isinstance(value, dict):
+        return [*list_json_values(item, f"{path}.{key}") for key, item in value.items()]
+    return [f"{path} = {value}"]
+
+
 class TestStoredData:
     def test_deleted_directory_is_recreated(self, project):
         project.prepare_repository(plan=ONE_TASK).run("run", "--commit")
@@ -4161,6 +4215,12 @@ class TestStoredData:
         project.write(".piloop/records.jsonl", json.dumps(record) + '\n{"partial')
         project.run("resume", "--max-iterations", 2)
         assert [task["iterations"] for task in project.get_report_tasks()] == [1, 1]
+
+    def test_every_stored_field_is_still_read(self):
+        """A renamed field would silently get its default."""
+        stored = json.loads((FIXTURES / "4-state.json").read_text())
+        loaded = json.loads(piloop.serialize(piloop.deserialize(piloop.LoopState, stored)))
+        assert set(list_json_values(stored)) - set(list_json_values(loaded)) == set()
 
     def test_missing_option_takes_its_default(self, project):
         project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
@@ -4340,7 +4400,7 @@ class TestReport:
             *[
                 "Half is missing",
                 "no file",
-                "old, which --check",
+                "--check names: old",
                 r"\.env",
                 "Did it",
                 "Check the port",
