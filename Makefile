@@ -3,7 +3,7 @@ PREFIX ?= $(HOME)/.local
 PI_VERSION := 1.12.0
 BIN := .tools/venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
-PYTEST := $(BIN)/python -m pytest -q -n 5 test_piloop.py
+PYTEST := $(BIN)/python -m pytest -q -n 6 --dist worksteal test_piloop.py
 TOOLS := .tools/venv/.installed .tools/pi/.installed-$(PI_VERSION)
 
 .PHONY: demo test soak lint bench install

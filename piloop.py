@@ -188,6 +188,19 @@ class Observation(StrEnum):
     PROCESSES = "processes"
 
 
+class Finding(NamedTuple):
+    """The details of an observation."""
+
+    facts: str = ""
+    restore_command: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.facts}\n{self.restore_command}".strip()
+
+
+type Observations = dict[Observation, Finding]
+
+
 class Origin(StrEnum):
     EXTENSION = "extension"  # piloop observed all of it.
     AGENT = "agent"
@@ -405,7 +418,7 @@ class IterationRecord(Usage):
     plan_restored: bool = False
     ran_git_discard: bool = False  # The agent ran a git command that can discard changes.
     created_paths: list[str] = field(default_factory=list)  # By the agent's `write` calls.
-    observations: dict[Observation, str] = field(default_factory=dict)
+    observations: dict[Observation, Finding] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
     had_no_verifier: bool = False  # Neither a check nor a review was enabled.
     files: list[str] = field(default_factory=list)  # Changed since the task started.
@@ -1162,14 +1175,14 @@ def describe_failure(source: IterationRecord | IterationError) -> str:
     return join_nonempty(":\n", describe_reason(source), source.output)
 
 
-def describe_observation(kind: Observation, facts: str) -> str:
+def describe_observation(kind: Observation, facts: str = "") -> str:
     return join_nonempty(": ", OBSERVATION_TEXTS[kind][0], facts)
 
 
-def render_observations(observations: dict[Observation, str]) -> str:
+def render_observations(observations: Observations) -> str:
     items = [
-        f"{describe_observation(kind, facts)}\n{OBSERVATION_TEXTS[kind][1]}"
-        for kind, facts in observations.items()
+        f"{describe_observation(kind, str(finding))}\n{OBSERVATION_TEXTS[kind][1]}"
+        for kind, finding in observations.items()
     ]
     return format_list("piloop observed:", items)
 
@@ -1216,12 +1229,10 @@ def list_open_attempts(attempts: Records) -> Records:
     return list(takewhile(lambda item: item.phase != Phase.CLOSED, reversed(attempts)))[::-1]
 
 
-def get_new_observations(attempts: Records) -> dict[Observation, str]:
+def get_new_observations(attempts: Records) -> Observations:
     """Return the observations of the last attempt that the agent has not been told before."""
     reported = {*record.observations for record in attempts[:-1]} - {Observation.WORDING}
-    return {
-        kind: facts for kind, facts in attempts[-1].observations.items() if kind not in reported
-    }
+    return {kind: item for kind, item in attempts[-1].observations.items() if kind not in reported}
 
 
 def list_agent_notes(records: Records) -> list[str]:
@@ -1427,7 +1438,8 @@ def render_status(state: LoopState) -> list[tuple[str, str]]:
         headline = f"{state.tasks_done}/{state.tasks_total} done, {headline}"
     lines = [("warn", f"note not delivered: {note}") for note in state.pending_notes]
     lines += [("warn", line) for warning in exit.warnings for line in warning.splitlines()]
-    lines += [("blocked", line) for line in state.blocked_tasks if line not in exit.evidence]
+    if exit.cause or exit.status not in (Status.BLOCKED, Status.STALLED):  # Else they are evidence.
+        lines += [("blocked", line) for line in state.blocked_tasks]
     lines.append((exit.status.upper(), f"{headline} | {format_usage(state.totals)}"))
     details = [line for line in exit.evidence.splitlines() if line]
     return lines + [("detail", f"({exit.origin}) {line}") for line in details[:100]]
@@ -1494,7 +1506,7 @@ class TaskResult:
             self.evidence = get_last_nonempty(map(describe_failure, records))
         # Only a marker that this loop wrote, and that the user has not changed, is reopened.
         marker = self.last.marker
-        self.is_retryable = blocked and marker and f"[{blocked[0].label}]".startswith(marker)
+        self.is_retryable = bool(blocked and marker) and f"[{blocked[0].label}]".startswith(marker)
         # An answer names its task, because every task receives every note.
         self.answer_prefix = f"{shorten_text(text, 100)}: "
         if not self.last.key.is_unique:
@@ -1557,9 +1569,8 @@ class TaskResult:
                 warnings.append("changed no file")
         if (options.check or options.review) and self.last.had_no_verifier:
             warnings.append("was done while neither a check nor a review was enabled")
-        # A restore command needs a code block, so only the first line is shown here.
-        for kind, facts in self.last.observations.items():
-            warnings.append(describe_observation(kind, facts.partition("\n")[0]))
+        for kind, finding in self.last.observations.items():
+            warnings.append(describe_observation(kind, finding.facts))
         warnings += dict.fromkeys(*record.warnings for record in self.records)
         label = f"**{self.state}** {escape_markdown(self.text, 100)}: "
         return [add_label(label, escape_markdown(warning)) for warning in warnings]
@@ -2040,7 +2051,7 @@ def deserialize[T](kind: type[T], data: Any) -> T:
     elif get_origin(kind) is dict:
         key_type, item_type = get_args(kind)
         value = {key_type(key): deserialize(item_type, item) for key, item in data.items()}
-    elif kind in (TaskKey, Model):
+    elif kind in (TaskKey, Model, Finding):
         value = kind(*data)
     elif not get_origin(kind):  # A union needs no conversion.
         value = cast(Callable[[object], object], kind)(data)
@@ -2185,7 +2196,7 @@ def migrate_format_3_record(old: Json) -> Json:
     if old.get("outcome") == "running":
         record["outcome"] = Outcome.INTERRUPTED
     elif old.get("outcome") == "processes_running":
-        record |= {"outcome": Outcome.UNCONFIRMED, "observations": {"processes": old["output"]}}
+        record |= {"outcome": Outcome.UNCONFIRMED, "observations": {"processes": [old["output"]]}}
     if old.get("is_closed"):
         record["phase"] = Phase.CLOSED
     elif old["is_finalized"]:
@@ -3771,8 +3782,8 @@ class WorkTree:
             lost -= self.git.list_moved_paths(before.tree, after.tree)
         return sorted(lost)
 
-    def prepare_restore(self, tree: str, paths: list[str]) -> str:
-        """Return `paths` and, on a second line, the command that restores them from `tree`."""
+    def prepare_restore(self, tree: str, paths: list[str]) -> Finding:
+        """Return `paths`, and the command that restores them from `tree`."""
         words = ["git", "-C", str(self.git.root), "restore", f"--source={tree}"]
         if len(paths) <= 20 and all(re.fullmatch(PLAIN_PATH, path) for path in paths):
             words += ["--", *paths]
@@ -3782,16 +3793,21 @@ class WorkTree:
             self.directory.write(name, text)
             file = os.path.abspath(f"{STATE_DIRECTORY}/{name}")
             words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
-        return f"{format_items(paths)}\n{shlex.join(words)}"
+        return Finding(format_items(paths), shlex.join(words))
 
-    def prepare_stash_restore(self, stash: str) -> str:
-        """Return "" if the entry has only the plan."""
+    def prepare_stash_restore(self, stashes: list[str]) -> Finding | None:
+        """Return None if the entries `stashes`, newest first, have no file but the plan."""
         git = self.git
-        name = git.list_stashes(self.last_status.branch)[stash]
-        head, _, *untracked = git.run("rev-parse", f"{stash}^@").split()
-        tree = git.overlay_tree(stash, git.diff_trees(git.empty_tree, "".join(untracked)))
-        paths = list(self.list_changes(head, tree))
-        return f"{name} has {self.prepare_restore(tree, paths)}" if paths else ""
+        changes: TreeChanges = {}
+        for stash in reversed(stashes):
+            head, _, *untracked = git.run("rev-parse", f"{stash}^@").split()
+            changes |= self.list_changes(head, stash)
+            changes |= self.list_changes(git.empty_tree, "".join(untracked))
+        if not changes:
+            return None
+        names = format_items(map(git.list_stashes(self.last_status.branch).get, stashes))
+        files, command = self.prepare_restore(git.overlay_tree(stashes[0], changes), list(changes))
+        return Finding(f"{names} has {files}", command)
 
     def pause(self) -> None:
         if not self.state.pause.tree:  # Otherwise the resume did not get that far.
@@ -5028,17 +5044,13 @@ def has_discarded(attempts: Records) -> bool:
     return has_stash or any(record.ran_git_discard for record in attempts)
 
 
-def list_git_observations(
-    tree: WorkTree, now: Checkpoint, attempts: Records
-) -> dict[Observation, str]:
+def list_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) -> Observations:
     """Return what the `attempts` at a task lost or stashed, up to the checkpoint `now`."""
     base = tree.state.base
-    stashes = [
-        tree.prepare_stash_restore(stash) for stash in now.stashes if stash not in base.stashes
-    ]
+    stashes = [stash for stash in now.stashes if stash not in base.stashes]
     observations = {}
-    if base.tree and any(stashes):
-        observations[Observation.STASH] = join_nonempty("\n", *stashes)
+    if base.tree and (finding := tree.prepare_stash_restore(stashes)):
+        observations[Observation.STASH] = finding
     was_discarded = bool(observations) or any(record.ran_git_discard for record in attempts)
     if lost := tree.list_lost_paths(base, now, was_discarded):
         observations[Observation.LOSS] = tree.prepare_restore(base.tree, lost)
@@ -5331,13 +5343,12 @@ class Loop(ABC):
             self.completion = tree.create_checkpoint(is_protected=not self.options.commit)
             observations |= list_git_observations(tree, self.completion, self.attempts)
         if self.options.commit and (paths := list_ignored_creations(tree, attempts)):
-            observations[Observation.IGNORED] = format_items(paths)
+            observations[Observation.IGNORED] = Finding(format_items(paths))
             tree.state.allowed_paths += [path for path in paths if not is_secret(path)]
         if new := get_new_observations(attempts):
-            titles = [describe_observation(kind, "") for kind in new]
-            facts = [text.partition("\n")[0] for text in new.values()]
-            detail = join_nonempty("; ", *facts)
-            raise IterationError(Outcome.UNCONFIRMED, "; ".join(titles), detail)
+            reason = "; ".join(map(describe_observation, new))
+            detail = join_nonempty("; ", *(finding.facts for finding in new.values()))
+            raise IterationError(Outcome.UNCONFIRMED, reason, detail)
 
     def verify_work(self, work: Prompt, attempts: Records) -> None:
         """Run the check and the review. `work` describes the task to a reviewer."""
@@ -5400,9 +5411,8 @@ class Loop(ABC):
         options = self.options
         base = tree.state.base
         is_accepted = record.outcome == Outcome.COMPLETED or record.commit
-        now = Checkpoint()
+        now = self.completion
         with tree.tolerate_failure():
-            now = self.completion
             if record.commit and now.tree:
                 now = Checkpoint(record.commit, record.commit, stashes=now.stashes)
             elif options.check or options.review or options.commit or not now.tree:
@@ -5421,7 +5431,7 @@ class Loop(ABC):
         """End the task. If its git command lost earlier work, the user must decide."""
         loss = self.record.observations.get(Observation.LOSS)
         if loss and has_discarded(self.attempts):
-            self.state.pending_pauses.setdefault(Cause.FILES, []).extend(loss.splitlines())
+            self.state.pending_pauses.setdefault(Cause.FILES, []).append(str(loss))
         self.attempts = []
         self.store.advance_phase(Phase.CLOSED)
 
@@ -5712,16 +5722,15 @@ class PlanLoop(Loop):
 
     def observe_wording(self) -> None:
         if self.is_reworded(self.tracker.reopen_claims()):
-            self.record.observations[Observation.WORDING] = ""
+            self.record.observations[Observation.WORDING] = Finding()
 
     def accept_completion(self) -> None:
         record = self.record
 
         def mark_done(plan: Plan) -> Plan:
             if self.is_reworded(plan):
-                record.observations[Observation.WORDING] = ""
-                reason = describe_observation(Observation.WORDING, "")
-                raise IterationError(Outcome.UNCONFIRMED, reason)
+                record.observations[Observation.WORDING] = Finding()
+                raise IterationError(Outcome.UNCONFIRMED, describe_observation(Observation.WORDING))
             return plan.replace_markers(record.checkbox_keys, "[x]", OPEN)
 
         self.tracker.reopen_claims()
@@ -5889,7 +5898,7 @@ class GoalLoop(Loop):
             self.record_decision(self.runner.run_prompt(run, prompt.text))
             if record.decision == DecisionKind.COMPLETE:
                 if commands := format_items(find_processes(self.client.agent_tag).values(), "; "):
-                    record.observations[Observation.PROCESSES] = commands
+                    record.observations[Observation.PROCESSES] = Finding(commands)
                 self.confirm_completion(records)
                 self.verify_work(Prompt(Role.REVIEW, goal), records)
                 self.begin_acceptance()
@@ -6064,11 +6073,11 @@ def log_errors(options: Options) -> Iterator[None]:
 def list_final_warnings(loop: Loop) -> list[str]:
     """Name the work that is not where the user expects it."""
     warnings = [
-        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, facts)}'
+        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, str(finding))}'
         for record in loop.store.records
         if record.phase == Phase.CLOSED or record is loop.record
-        for kind, facts in record.observations.items()
-        if kind in (Observation.LOSS, Observation.STASH)
+        for kind, finding in record.observations.items()
+        if finding.restore_command
     ]
     with log_errors(loop.options):
         warnings += filter(None, loop.committer.list_final_warnings())

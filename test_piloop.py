@@ -55,7 +55,7 @@ ONE_TASK = "- [ ] Alpha\n"
 TWO_TASKS = "- [ ] Alpha\n- [ ] Beta\n"
 GOAL = "--goal", "Get the build green"
 HOOK = "--on-attention", "cat >> ../hook.jsonl"
-BARRIER = "touch ../reached; until [ -e ../released ]; do sleep 0.02; done"
+BARRIER = "touch ../reached; until [ -e ../released ]; do sleep 0.05; done"
 TASK_BARRIER = f'[ -z "$PILOOP_TASK" ] || {{ {BARRIER}; }}'
 MARK_FIRST_DONE = "sed -i '0,/\\[ \\]/s//[x]/' PLAN.md"
 MARK_ALL_DONE = "sed -i 's/\\[ \\]/[x]/' PLAN.md"
@@ -3159,7 +3159,7 @@ class TestProcesses:
 
     def test_process_group_of_the_check_is_terminated(self, project):
         project.write_script("../untagged", "echo $$ > ../pid; exec sleep 600")
-        check = "env -u PILOOP_RUN ../untagged & until [ -s ../pid ]; do sleep 0.02; done"
+        check = "env -u PILOOP_RUN ../untagged & until [ -s ../pid ]; do sleep 0.05; done"
         project.prepare().run("doctor", "--check", check)
         wait_until(lambda: not is_alive(int(project.read("../pid"))), timeout=10)
 
@@ -4825,7 +4825,7 @@ POINT_SCRIPT = """cd "$HOME/.."; [ -e started ] || exit 0
 echo >> "count-$1"; name="$1-$(wc -l < "count-$1")"
 [ -e "armed-$name" ] || exit 0
 mv "armed-$name" "reached-$name"
-while [ -e "reached-$name" ]; do sleep 0.02; done"""
+while [ -e "reached-$name" ]; do sleep 0.05; done"""
 GIT_WRAPPER = 'grep -qs piloop.py /proc/$PPID/cmdline && ../point git\nexec /usr/bin/git "$@"'
 SIMULATED_CHECK = """../point check
 ! grep fails_check verdict.txt || exit 1
