@@ -263,7 +263,8 @@ class LoopExit(Exception):
     answer_prefixes: list[str] = field(default_factory=list)  # One for each open question.
     repair_command: str = ""  # A shell command that must precede `resume`.
     resume_options: str = ""
-    warnings: list[str] = field(default_factory=list)  # Work that is not where it belongs.
+    warnings: list[str] = field(default_factory=list)  # About lost or unverified work.
+    backups: list[str] = field(default_factory=list)  # Each branch, with its files.
 
     @property
     def exit_code(self) -> int:
@@ -572,8 +573,9 @@ POSSIBLE_CHECKBOX = r"""(?xi)
 NOT_INDENTATION = r"> ?|[\ufeff\u200b]|\x1b.*?m"
 # What a formatter or a done marker changes in a line, after its bullet.
 FORMATTING = r"^\\?\[.{0,2}?\\?\]|[\s*_\\]|--+"
+INLINE_MARKUP = r"[\\`*_<]"
 MARKER_KEYWORD = r"(?i)^\W*(blocked)?[\s:\u2013\u2014-]*"
-LIST_LABEL = r"\*\*.*\*\*:?|.*:"  # A paragraph that introduces the lists after it.
+LIST_LABEL = r"\*\*.*\*\*:?|(?!<!--).*:"  # A paragraph that introduces the lists after it.
 HEADING = r"(#(?=\s)|#{2,6}(?!#))(.*)"
 HEADING_UNDERLINE = r"=+|--+"
 THEMATIC_BREAK = r"[-=*_]+"
@@ -1025,11 +1027,14 @@ OBSERVATION_TEXTS = frozendict(
 
 PLAN_TEMPLATE = """\
 Do one task of {{PLAN_FILE}}, unattended. That file lists the other tasks, for other sessions.
+
 - Verify each requirement. Never narrow the task or weaken a test.
 - If a check cannot pass without a later task, do that work too.
-- piloop marks checkboxes done. You may add checkboxes, but change nothing else in the plan.
+- piloop marks checkboxes done. You may add checkboxes or format the plan, but change no text.
 - Stop processes by id only.
+
 End by calling loop_decision:
+
 - complete: the summary is a commit message in the repository's style, for the whole task.
 - continue: work remains; say what.
 - block: you lack a decision of the user's, or a prerequisite is blocked. Difficulty is no reason.
@@ -1079,6 +1084,10 @@ def shorten_text(text: str, width: int = 200) -> str:
     """Return `text` as one printable line of at most `width` characters."""
     line = " ".join(sanitize_text(text[: width + 4 * KB]).split())
     return line if len(line) <= width else line[: width - 1] + ELLIPSIS
+
+
+def get_subject(summary: str) -> str:
+    return shorten_text(summary.strip().partition("\n")[0])
 
 
 def join_nonempty(separator: str, *texts: str) -> str:
@@ -1287,7 +1296,7 @@ def render_metadata(state: LoopState, attempts: Records) -> str:
     options = state.options
     lines = [f"Time limit: {format_duration(options.iteration_timeout)}."]
     if options.commit:
-        lines.append("piloop commits your work, with your summary as the commit message.")
+        lines.append("piloop commits your work, with your summary as the message; wrap its lines.")
     elif state.work_tree.base.has_uncommitted_work:
         lines.append("Earlier work is uncommitted; keep it.")
     lines.append(add_label("This check must pass: ", options.check))
@@ -1421,7 +1430,8 @@ def build_envelope(state: LoopState) -> Json:
 
 
 def get_block_reason(checkbox: PlanNode) -> str:
-    return re.sub(MARKER_KEYWORD, "", checkbox.label).strip()
+    reason = re.sub(MARKER_KEYWORD, "", checkbox.label).strip()
+    return re.sub(rf"\\({INLINE_MARKUP})", r"\1", reason)
 
 
 def describe_blocked_task(plan: Plan, task: PlanNode) -> str:
@@ -1438,6 +1448,7 @@ def render_status(state: LoopState) -> list[tuple[str, str]]:
         headline = f"{state.tasks_done}/{state.tasks_total} done, {headline}"
     lines = [("warn", f"note not delivered: {note}") for note in state.pending_notes]
     lines += [("warn", line) for warning in exit.warnings for line in warning.splitlines()]
+    lines += [("backup", line) for line in exit.backups]
     if exit.cause or exit.status not in (Status.BLOCKED, Status.STALLED):  # Else they are evidence.
         lines += [("blocked", line) for line in state.blocked_tasks]
     lines.append((exit.status.upper(), f"{headline} | {format_usage(state.totals)}"))
@@ -1542,7 +1553,8 @@ class TaskResult:
             paragraphs.append(f"To restore its changes, {RESTORE_HINT.format(self.branch)}.")
         if self.is_retryable:
             command = render_steer_command(program, self.answer_prefix)
-            paragraphs.append(render_code_block("Before `resume --retry-blocked`:", command))
+            title = "To answer:" if self.is_question else "To give a hint:"
+            paragraphs.append(render_code_block(title, command))
         elif self.blocked_checkbox:
             paragraphs.append(
                 f"To run it, edit line {self.blocked_checkbox.line + 1} of the plan: change the"
@@ -1550,7 +1562,7 @@ class TaskResult:
             )
         return join_paragraphs(*paragraphs)
 
-    def list_warnings(self, state: LoopState) -> list[str]:
+    def render_warnings(self, state: LoopState) -> str:
         options = state.options
         warnings = []
         if self.last.outcome == Outcome.COMPLETED:
@@ -1567,22 +1579,27 @@ class TaskResult:
             ]
             if state.has_repository and not self.files and not options.goal:
                 warnings.append("changed no file")
+        if self.state not in (DONE, BLOCKED):
+            warnings.append(add_label("has rolled-back changes on ", self.branch))
         if (options.check or options.review) and self.last.had_no_verifier:
             warnings.append("was done while neither a check nor a review was enabled")
         for kind, finding in self.last.observations.items():
             warnings.append(describe_observation(kind, finding.facts))
         warnings += dict.fromkeys(*record.warnings for record in self.records)
         label = f"**{self.state}** {escape_markdown(self.text, 100)}: "
-        return [add_label(label, escape_markdown(warning)) for warning in warnings]
+        return add_label(label, join_nonempty("; ", *map(escape_markdown, warnings)))
 
     def render_item(self) -> str:
         item = f"**{self.state}** {escape_markdown(self.text, 200)}"
         if self.records:
             usage = format_usage(sum_usage(self.records))
-            item += f" ({join_nonempty(', ', self.commit[:7], usage)})"
+            commits = format_items(
+                (item.commit[:7] for item in self.records if item.commit), limit=3
+            )
+            item += f" ({join_nonempty(', ', commits, usage)})"
             item += add_label(": ", escape_markdown(format_items(self.files)))
         if self.state != BLOCKED:
-            item += add_label("\n  - Summary: ", escape_markdown(self.summary))
+            item += add_label("\n  - Summary: ", escape_markdown(get_subject(self.summary)))
         return item
 
 
@@ -1638,7 +1655,7 @@ def render_report(state: LoopState, records: Records, plan: Plan, program: str) 
     results = list_task_results(state, records, plan)
     numbered = [item for item in enumerate(records, 1) if not item[1].is_active]
     blocked = [result.render_blocked_task(program) for result in results if result.state == BLOCKED]
-    warnings = [*result.list_warnings(state) for result in results if result.records]
+    warnings = [result.render_warnings(state) for result in results if result.records]
     notes = [
         add_label(f"Iteration {number}: ", escape_markdown(record.note, MAX_TEXT_BYTES))
         for number, record in numbered
@@ -1849,7 +1866,8 @@ def choose_retry(attempts: Records, run_count: int, options: Options, has_sessio
 
 def build_blocked_marker(record: IterationRecord, attempt_count: int) -> str:
     if record.outcome == Outcome.BLOCKED:
-        reason = shorten_text(record.summary, 300).translate(str.maketrans("[]`", "()'"))
+        text = shorten_text(record.summary, 300).translate(str.maketrans("[]", "()"))
+        reason = re.sub(INLINE_MARKUP, r"\\\g<0>", text)  # A formatter would rewrite it.
     else:
         cause = record.reason or "the agent did not finish"
         reason = f"auto-blocked after {format_count(attempt_count, 'attempt')}; {cause}"
@@ -1927,7 +1945,9 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     if not blocked and not reason:
         omitted = [item for item in results if item.state in (MANUAL, SKIPPED)]
         lines = [f"{result.state}: {result.text}" for result in omitted]
-        return LoopExit(Status.COMPLETED, summary, format_items(lines, "\n") or "No task is open.")
+        return LoopExit(
+            Status.COMPLETED, summary, format_items(lines, "\n") or "Every task is done."
+        )
     exit = LoopExit(Status.BLOCKED)
     lines = []
     for task, result in zip(plan.list_tasks(BLOCKED), blocked, strict=True):
@@ -3879,6 +3899,9 @@ class Committer:
     def get_diff_base(self, base: Checkpoint) -> str:
         return base.tree
 
+    def list_backups(self) -> list[str]:
+        return []
+
     def list_final_warnings(self) -> list[str]:
         return []
 
@@ -4179,21 +4202,23 @@ class GitCommitter(Committer):
         """Return what a review compares the work tree with."""
         return self.state.start_commit if self.options.goal else base.head
 
+    def list_backups(self) -> list[str]:
+        refs = self.git.list_refs("refs/heads/")
+        return [
+            f"{branch} has {format_items(files)}"
+            for branch, files in self.state.backups.items()
+            if f"refs/heads/{branch}" in refs
+        ]
+
     def list_final_warnings(self) -> list[str]:
         git = self.git
         state = self.state
-        refs = git.list_refs("refs/heads/")
-        warnings = [
-            f"the backup branch {branch} has {format_items(files)}"
-            for branch, files in state.backups.items()
-            if f"refs/heads/{branch}" in refs
-        ]
         excluded = [
             f"{name} ({kind})"
             for name, kind in state.excluded.items()
             if kind not in UNREPORTED_EXCLUSIONS and name not in self.tree.state.allowed_paths
         ]
-        warnings.append(add_label("not committed: ", format_items(excluded)))
+        warnings = [add_label("not committed: ", format_items(excluded))]
         head = git.read_status().head
         if commits := git.list_agent_commits(state.accepted_commit or head, head):
             described = format_items(git.describe_commits(commits), "; ")
@@ -5113,13 +5138,22 @@ class Checker:
         if result.exit_code is None:
             raise UsageError("--check timed out. Disable watch mode, or raise --iteration-timeout.")
         if result.exit_code in CANNOT_EXECUTE_CODES:
-            raise UsageError(f"Cannot execute --check: {result.output[-500:]}. Correct it.")
+            raise UsageError(
+                f"Cannot execute --check: {result.output[-500:]}. Install or correct it."
+            )
         if result.has_failed:
             log("warn", "the check already fails; nothing completes until it passes")
+        if self.is_failing_on_plan():
+            log("warn", f"the check reads {self.options.plan}; keep it outside the project")
+
+    def is_failing_on_plan(self) -> bool:
+        return not self.options.goal and os.path.basename(self.options.plan) in self.state.failure
 
     def detect_regression(self) -> bool:
         """Return whether the check passed without a task before, and now fails twice."""
         if not self.options.check or not self.update_state().has_failed:
+            return False
+        if self.is_failing_on_plan():  # A formatter rejects the marker; the next task can run it.
             return False
         return self.state.passed and self.update_state().has_failed
 
@@ -5794,7 +5828,7 @@ class PlanLoop(Loop):
         usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
         if record.outcome == Outcome.COMPLETED:
             self.close_task()
-            log("done", f"{shorten_text(record.summary)} | {usage}{self.estimate_time_left(plan)}")
+            log("done", f"{get_subject(record.summary)} | {usage}{self.estimate_time_left(plan)}")
             return
         task = plan.find_task(record.key)
         if not task:
@@ -6070,18 +6104,15 @@ def log_errors(options: Options) -> Iterator[None]:
         log("warn", convert_to_exit(error, options).summary)
 
 
-def list_final_warnings(loop: Loop) -> list[str]:
-    """Name the work that is not where the user expects it."""
-    warnings = [
+def list_restore_warnings(records: Records) -> list[str]:
+    """Return what each task had lost or stashed at its end, with the commands that restore it."""
+    return [
         f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, str(finding))}'
-        for record in loop.store.records
-        if record.phase == Phase.CLOSED or record is loop.record
+        for record in records
+        if record.phase == Phase.CLOSED or record is records[-1]
         for kind, finding in record.observations.items()
         if finding.restore_command
     ]
-    with log_errors(loop.options):
-        warnings += filter(None, loop.committer.list_final_warnings())
-    return warnings
 
 
 def save_final_status(loop: Loop, exit: LoopExit) -> None:
@@ -6096,11 +6127,16 @@ def save_final_status(loop: Loop, exit: LoopExit) -> None:
     elif not loop.options.goal:
         with log_errors(loop.options):
             store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
-    warnings = list_final_warnings(loop)
+    warnings = list_restore_warnings(loop.store.records)
+    backups = []
+    with log_errors(loop.options):
+        backups = loop.committer.list_backups()
+        warnings += filter(None, loop.committer.list_final_warnings())
     store.update_elapsed_time()
     # A control request takes precedence over an error that it caused.
     state.exit = exit if exit.status in ENDED_STATUSES else loop.controller.immediate_exit or exit
     state.exit.warnings = warnings
+    state.exit.backups = backups
     with log_errors(loop.options):
         store.save()
         if state.has_ended:
@@ -6205,8 +6241,8 @@ Describe the project and its constraints here. Every task receives this text.
 
 <!-- Replace this comment with tasks like these:
 
-- [ ] Add a retry helper to http.py, with tests
-  Indented lines belong to their task.
+- [ ] Add a retry helper, with tests
+      Indented lines belong to their task.
 - [ ] Use the retry helper in the client
 - [MANUAL] Publish the release
 -->
@@ -6509,10 +6545,11 @@ def handle_status(arguments: argparse.Namespace) -> int:
         write_output(serialize(build_envelope(state)))
     else:
         objective = shorten_text(state.options.goal or state.options.plan)
-        parts = objective, str(state.model), format_limits(state.options)
+        models = str(state.model) + add_label(", fallback ", state.options.fallback_model)
+        parts = objective, models, format_limits(state.options)
         print_lines(("loop", join_nonempty(" | ", *parts)))
         if state.latest_summary:
-            print_lines(("agent", state.latest_summary))
+            print_lines(*[("agent", line) for line in state.latest_summary.splitlines() if line])
         print_lines(*render_status(state), *list_next_lines(state))
     return state.exit.exit_code if arguments.follow else 0
 

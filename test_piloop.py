@@ -1322,6 +1322,7 @@ class TestOtherCommands:
         project.run_next_line(output)
         assert "[x] Alpha" in project.read("a b/PLAN.md")
         assert len(project.prompts) == 1
+        assert "<!--" not in project.prompts[0]
         project.run("bootstrap", "a b", "-f")
         assert "Alpha" not in project.read("a b/PLAN.md")
 
@@ -1798,6 +1799,15 @@ class TestPlanLoop:
         project.run("resume", code=EXIT_BLOCKED)
         assert "Task 02." in project.get_status()["summary"]
         assert project.markers[2] == " "
+
+    def test_marker_is_escaped_and_a_check_that_rejects_it_does_not_pause(self, project):
+        question = "Does `a_*` match __proto__?"
+        project.prepare(TWO_TASKS, decide("block", question))
+        check = '[ "$PILOOP_TASK" ] || ! grep -l BLOCKED PLAN.md'
+        project.run("run", "--check", check, code=EXIT_BLOCKED)
+        assert project.markers == [r"BLOCKED: Does \`a\_\*\` match \_\_proto\_\_?", "x"]
+        assert question in project.get_status()["evidence"]["text"]
+        project.run("resume", "--retry-blocked")
 
     def test_check_that_needs_a_task_does_not_pause_after_a_block(self, project):
         project.prepare(create_plan(3), *complete_task(), decide("block"))
