@@ -1320,9 +1320,11 @@ def render_plan_prompt(
     if attempts:
         last = attempts[-1]
         if last.outcome != Outcome.COMPLETED:
-            paragraphs += [render_rejection(last), render_observations(last.observations)]
+            paragraphs.append(render_rejection(last))
         elif plan.find_checkboxes(last.checkbox_keys, OPEN):
             paragraphs.append("The user reopened this task after it was done: improve the result.")
+        if last.phase != Phase.CLOSED:  # An older restore command would overwrite later tasks.
+            paragraphs.append(render_observations(last.observations))
     paragraphs += [render_plan_warning(state.record), render_blocked_tasks(plan)]
     unfinished_files = [
         *record.files
@@ -2520,8 +2522,7 @@ class PlanFile:
 GIT_COMMAND = r"\bgit\b[^|;&\n]{0,200}?\s"  # With any options, up to the subcommand.
 GIT_DISCARD_COMMAND = r"""(?x) \bgit (?: \s+ -[Cc] \s+ \S+ | \s+ --\S+ )* \s+ (?:
       checkout \b (?! [^|;&\n]* \s -\w*[bB]\b )
-    | restore \b (?! \s+ --source=[0-9a-f]{12} )                # As piloop suggests it.
-        (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
+    | restore \b (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
     | reset \b [^|;&\n]* \s --hard
     | clean \b (?! [^|;&\n]* \s (?:--dry-run|-\w*n) )
     | stash \s+ (?:drop|clear) )
@@ -4606,12 +4607,11 @@ class Role(StrEnum):
 
 
 class Prompt(NamedTuple):
-    """What the model must keep after a compaction."""
-
     role: Role
-    text: str
+    text: str  # What the model must keep after a compaction.
     context: str = ""  # For the system prompt.
     guard: PlanGuard | None = None
+    checkpoint: str = ""  # The tree from the start of the task. Restoring it discards nothing.
 
 
 class Outage:
@@ -4700,7 +4700,9 @@ class AgentRun:
         call = describe_tool_call(name, arguments)
         if name == "write" and not os.path.lexists(arguments["path"]):
             self.record.created_paths.append(arguments["path"])
-        if re.search(GIT_DISCARD_COMMAND, call):
+        # Without a checkpoint nothing is compared, so the empty id may match any source.
+        other_commands = call.replace(f"restore --source={self.prompt.checkpoint[:12]}", "")
+        if re.search(GIT_DISCARD_COMMAND, other_commands):
             self.record.ran_git_discard = True
             self.controller.store.save()
         timeout = arguments.get("timeout") or math.inf
@@ -5694,7 +5696,8 @@ class PlanLoop(Loop):
         else:
             message = render_plan_prompt(self.state, self.store.records, self.template, plan, task)
         context = build_shared_context(self.options, plan, task)
-        self.prompt = Prompt(Role.TASK, join_paragraphs(earlier_text, message), context, guard)
+        text = join_paragraphs(earlier_text, message)
+        self.prompt = Prompt(Role.TASK, text, context, guard, self.state.work_tree.base.tree)
         self.given_lines = plan.lines[task.line : task.end + 1]
         return message
 
@@ -5924,7 +5927,8 @@ class GoalLoop(Loop):
         goal = self.options.goal
         records = self.store.records
         self.prepare_iteration()
-        prompt = Prompt(Role.GOAL, render_goal_prompt(self.state, records, time.time()))
+        text = render_goal_prompt(self.state, records, time.time())
+        prompt = Prompt(Role.GOAL, text, checkpoint=self.state.work_tree.base.tree)
         record = IterationRecord(task=goal)
         with self.record_iteration(record, shorten_text(goal)):
             self.client.continue_session(record.session)
@@ -6107,7 +6111,8 @@ def log_errors(options: Options) -> Iterator[None]:
 def list_restore_warnings(records: Records) -> list[str]:
     """Return what each task had lost or stashed at its end, with the commands that restore it."""
     return [
-        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, str(finding))}'
+        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, finding.facts)}.'
+        f" This restores them, and overwrites later edits:\n{finding.restore_command}"
         for record in records
         if record.phase == Phase.CLOSED or record is records[-1]
         for kind, finding in record.observations.items()

@@ -975,7 +975,6 @@ class TestPolicy:
             ("git stash && git stash drop", True),
             ("git checkout -qb topic", False),
             ("git restore --staged a", False),
-            ("git -C /project restore --source=0123456789ab -- a", False),
             ("git reset a; echo --hard", False),
             ("git clean -nd", False),
             ("git stash; git stash pop", False),
@@ -3273,6 +3272,26 @@ class TestCheckpoints:
         assert active_refs
         assert project.shell(describe_repository) == before
 
+    def test_reopened_task_gets_no_outdated_restore_command(self, project):
+        project.prepare_repository(run_bash("rm notes"), decide("block")).write("notes", "mine")
+        project.run("run", code=EXIT_BLOCKED)
+        project.run("resume", "--retry-blocked")
+        assert "restore --source" not in project.prompts[-1]
+
+    def test_partial_restore_from_the_checkpoint_is_not_a_discarding_command(self, project):
+        script = project.prepare_repository(plan=ONE_TASK).model.reply
+
+        def restore_one_file(request):
+            if request.follows_prompt and "restore --source" in request.prompt:
+                return run_bash(find_restore_command(request.prompt).replace(" obsolete", ""))
+            return run_bash("rm notes obsolete") if request.follows_prompt else script(request)
+
+        project.model.reply = restore_one_file
+        project.shell("echo mine > notes; echo unused > obsolete")
+        project.run("run")
+        assert project.read("notes") == "mine\n"
+        assert project.markers == ["x"]
+
     def test_files_that_are_deleted_with_the_plan_are_named(self, project):
         project.prepare_repository(project.run_indirectly("git clean -qfd"), plan=None)
         for path in "specs/tasks.md", "notes.txt", ".loop-prompt.md":
@@ -3589,6 +3608,13 @@ class TestCommit:
         assert max(map(len, project.shell("git log --format=%B").splitlines())) <= 72
         assert project.shell("git status -s") == "?? .loop-prompt.md\n?? PLAN.md\n"
 
+    def test_plan_outside_the_repository_is_marked(self, project):
+        project.prepare_repository(run_bash("touch a"), decide("block"), plan=None)
+        project.write("../plan.md", TWO_TASKS)
+        project.run("run", "--plan", "../plan.md", "--commit", code=EXIT_BLOCKED)
+        assert project.read("../plan.md") == "- [BLOCKED: Summary] Alpha\n- [x] Beta\n"
+        assert project.list_committed_tasks() == ["Beta"]
+
     def test_tracked_plan_is_committed_with_its_markers(self, project):
         project.prepare_repository(
             run_bash("touch a"), decide("block"), files={"PLAN.md": ONE_TASK}
@@ -3769,10 +3795,10 @@ class TestCommit:
         output = project.run("run", "--commit", code=EXIT_BLOCKED)
         assert len(project.prompts) == 2
         assert project.get_report_tasks()[0]["refusals"]
-        if repair:
+        if repair == "git merge --abort":  # `resume` does not accept an unfinished operation.
             project.run("resume", code=EXIT_BLOCKED)
             assert len(project.prompts) == 2
-            project.shell(repair)
+        project.shell(repair)
         project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.list_committed_tasks()[-1] == "Beta"
         assert not project.shell("git status -s -uno")
