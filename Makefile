@@ -20,7 +20,7 @@ test: $(TOOLS)
 	$(PYTEST) $(ARGS)
 
 soak: $(TOOLS)
-	PILOOP_SEEDS=300 $(PYTEST) -k simulation $(ARGS)
+	PILOOP_SEEDS=300 PILOOP_EXHAUSTIVE=1 $(PYTEST) $(ARGS)
 
 lint: .tools/venv/.installed
 	$(BIN)/ruff check . .ci

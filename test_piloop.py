@@ -92,9 +92,19 @@ EXIT_SIGTERM = 128 + signal.SIGTERM
 
 parametrize = pytest.mark.parametrize
 
+# Each start of pi takes a second of CPU, so `make test` runs only a sample of the slowest tables.
+SAMPLE_STEP = 1 if os.environ.get("PILOOP_EXHAUSTIVE") else 3
+
 # Under nohup, piloop would inherit an ignored SIGHUP. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def parametrize_sample(names, rows, ids=None):
+    """Like `parametrize`, with every `SAMPLE_STEP`th row."""
+    if isinstance(ids, list):
+        ids = ids[::SAMPLE_STEP]
+    return parametrize(names, list(rows)[::SAMPLE_STEP], ids=ids)
 
 
 def create_plan(task_count):
@@ -1425,7 +1435,7 @@ class TestControl:
         project.run_next_line(output)
 
     @parametrize("during", BUSY_STATES)
-    @parametrize(
+    @parametrize_sample(
         "command, status, code",
         [("pause --now", "paused", EXIT_PAUSED), ("stop", "stopped", EXIT_STOPPED)],
     )
@@ -1441,7 +1451,7 @@ class TestControl:
         assert project.markers == [" "]
         assert not project.list_hook_statuses()
 
-    @parametrize("during", BUSY_STATES)
+    @parametrize_sample("during", BUSY_STATES)
     def test_abort_is_not_a_stall(self, project, during):
         steps, options, wait_for_state = BUSY_STATES[during]
         process = project.prepare(ONE_TASK, *steps).start("run", "--max-stalls", 1, *options)
@@ -1512,7 +1522,7 @@ class TestControl:
         assert not project.list_hook_statuses()
         assert project.get_counter("iterations") == 1
 
-    @parametrize("delay", [0, 0.1, 0.2, 0.3])
+    @parametrize_sample("delay", [0, 0.1, 0.2, 0.3])
     def test_no_command_is_lost_when_the_loop_exits_concurrently(self, project, delay):
         project.prepare(TWO_TASKS, run_bash(f"touch ../reached; sleep {delay}"))
         process = project.start_until_barrier("run", "--max-iterations", 1)
@@ -1713,7 +1723,7 @@ class TestPlanLoop:
         project.run("steer", "Now")
         project.finish(process)
 
-    @parametrize(
+    @parametrize_sample(
         "steps, iterations",
         [
             ([NO_DECISION | {"times": 99}], 2),
@@ -1737,7 +1747,7 @@ class TestPlanLoop:
         assert "steer" not in output
         project.prepare(None).run_next_line(output)
 
-    @parametrize(
+    @parametrize_sample(
         "steps",
         [
             [run_bash("echo >> count; wc -l count", times=20)],
@@ -1877,7 +1887,7 @@ class TestPlanLoop:
         project.run("run", "--plan", "./PLAN.md", "--max-iterations", 3)
         assert project.get_counter("tokens") == 6000
 
-    @parametrize(
+    @parametrize_sample(
         "command",
         [
             "git checkout -q .",
@@ -2087,7 +2097,7 @@ class TestPrompt:
 
 
 class TestDecisions:
-    @parametrize(
+    @parametrize_sample(
         "step",
         [
             NO_DECISION,
@@ -2135,7 +2145,7 @@ class TestDecisions:
         )
         assert len(project.requests) == 1
 
-    @parametrize(
+    @parametrize_sample(
         "steps",
         [
             [decide("complete"), run_bash("false")],
@@ -2236,7 +2246,7 @@ class TestRetries:
 
 
 class TestConcurrentEdits:
-    @parametrize(
+    @parametrize_sample(
         "call",
         [
             run_bash(MARK_ALL_DONE),
@@ -2313,7 +2323,7 @@ class TestConcurrentEdits:
         project.finish(process)
         assert project.read("PLAN.md").startswith("- [x] Alpha\n- [x] Gamma\n")
 
-    @parametrize("edit", ["2s/ ]/x]/", "2s/ ]/SKIP]/", "2d"])
+    @parametrize_sample("edit", ["2s/ ]/x]/", "2s/ ]/SKIP]/", "2d"])
     def test_task_closed_by_a_script_pauses_at_the_end(self, project, edit):
         project.prepare(create_plan(3), project.run_indirectly(f"sed -i '{edit}' PLAN.md"))
         output = project.run("run", *HOOK, code=EXIT_BLOCKED)
@@ -2322,7 +2332,7 @@ class TestConcurrentEdits:
         project.run_next_line(output)
         assert project.list_hook_statuses() == ["blocked", "completed"]
 
-    @parametrize(
+    @parametrize_sample(
         "command", ["rm PLAN.md", "echo '# Done' > PLAN.md", "sed -i '/\\[ \\]/d' PLAN.md"]
     )
     def test_deleted_or_emptied_plan_is_a_protocol_error(self, project, command):
@@ -2614,7 +2624,7 @@ class TestLimits:
         assert project.get_counter("tokens") == 8000
         assert project.get_counter("cost") == 2.014
 
-    @parametrize("during", BUSY_STATES)
+    @parametrize_sample("during", BUSY_STATES)
     def test_deadline_is_enforced_in_any_state(self, project, during):
         steps, options, wait_for_state = BUSY_STATES[during]
         project.prepare(ONE_TASK, *steps).patch_python(SHIFTED_CLOCK)
@@ -2702,7 +2712,7 @@ class TestProviderErrors:
         project.prepare(ONE_TASK, create_error(503, "Down"), retry={"baseDelayMs": 6000})
         assert " wait " not in project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
 
-    @parametrize(
+    @parametrize_sample(
         "step, options, request_count",
         [
             (create_error(401, "Incorrect API key"), [], 3),
@@ -3489,7 +3499,7 @@ class TestReview:
         )
         assert "review" in project.markers[0]
 
-    @parametrize(
+    @parametrize_sample(
         "step, code",
         [
             (NO_DECISION | {"times": 4}, EXIT_SUCCESS),
@@ -3655,7 +3665,7 @@ class TestCommit:
         project.release_barrier()
         project.finish(process)
 
-    @parametrize(
+    @parametrize_sample(
         "command",
         [
             "{} > run.log",
@@ -3710,7 +3720,7 @@ class TestCommit:
         project.run("resume", "--max-iterations", 9)
         assert project.read_tree() == ACCEPTED_TREE
 
-    @parametrize(
+    @parametrize_sample(
         "command", [COMMIT_ALL, 'git add -A; git -c user.name="A B" commit -qm A', "../commit"]
     )
     def test_commit_of_the_agent_with_a_secret_is_rejected(self, project, command):
@@ -3775,7 +3785,7 @@ class TestCommit:
         assert sorted(project.list_committed_tasks()) == ["Alpha", "User"]
         assert len(project.prompts) == prompt_count
 
-    @parametrize(
+    @parametrize_sample(
         "command, repair",
         [
             (CONFLICT.format("merge") + "; git add old", "git merge --abort"),
@@ -3976,7 +3986,7 @@ class TestCommit:
 
 
 class TestRollback:
-    @parametrize(
+    @parametrize_sample(
         "command, expected",
         [
             ("echo new > old; echo a > b", {"old": "new\n", "b": "a\n"}),
@@ -4010,7 +4020,7 @@ class TestRollback:
         else:
             assert project.list_committed_tasks() == ["Beta"]
 
-    @parametrize(
+    @parametrize_sample(
         "command",
         [
             "rm .gitignore",
@@ -4529,7 +4539,7 @@ class TestReport:
 
 
 class TestFaultInjection:
-    @parametrize(
+    @parametrize_sample(
         "fault, command, iterations",
         [
             ("partial_line", "prompt", 3),
@@ -4630,7 +4640,7 @@ class TestFaultInjection:
             "[ $(wc -l < ../calls) -lt $(cat ../limit) ] || { kill -9 $PPID; exit; }; fi\n"
             'exec /usr/bin/git "$@"',
         )
-        for limit in range(1, 99):
+        for limit in range(1, 99, SAMPLE_STEP):
             project.write("../limit", str(limit))
             project.write("../calls")
             if (
@@ -4796,7 +4806,7 @@ class TestMigrationOfFormat3:
 
 # === Simulation ===================================================================================
 
-SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 4)))
+SIMULATION_SEEDS = range(int(os.environ.get("PILOOP_SEEDS", 2)))
 SIMULATED_TASKS = ["Alpha", "Beta", "Gamma"]
 SIMULATED_GOAL = "Implement the module Alpha"
 # Each line of a task contains the task's name.
@@ -4897,6 +4907,11 @@ NAMED_SCENARIOS = {
         attempts={"Alpha": [Attempt(side_effect="mark_all")]}, faults={"tool-1": "add_prose"}
     ),
     "task_extended_during_attempt": Scenario(attempts={}, faults={"tool-1": "extend"}),
+    "reopened_task_after_a_loss": Scenario(
+        attempts={"Beta": [Attempt("block")], "Gamma": [Attempt("block", side_effect="reset")]},
+        faults={"tool-1": "steer"},
+        agent_restores=True,
+    ),
     "stop_during_commit": Scenario(attempts={}, faults={"hook-2": "stop"}, has_commit=True),
 }
 
