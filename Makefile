@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n 6 --dist worksteal test_piloop.py
 TOOLS := .tools/venv/.installed .tools/pi/.installed-$(PI_VERSION)
 
-.PHONY: demo test soak lint bench install
+.PHONY: demo tools test soak lint bench install
 
 demo:
 	@directory=$$(mktemp -d) && trap 'rm -rf "$$directory"' EXIT && \
@@ -15,6 +15,8 @@ demo:
 	$(PYTHON) piloop.py -C "$$directory" run --check 'test -f PLAN.md' \
 	  --pi-bin "$(PYTHON) '$(CURDIR)/fake_pi.py'" && \
 	echo && $(PYTHON) piloop.py -C "$$directory" report
+
+tools: $(TOOLS)
 
 test: $(TOOLS)
 	$(PYTEST) $(ARGS)

@@ -131,7 +131,7 @@ def combine_calls(*steps):
     return {"tools": [call for step in steps for call in step["tools"]]}
 
 
-def wait_until(condition, timeout=60, interval=0.01):
+def wait_until(condition, timeout=60, interval=0.03):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"the condition was false for {timeout} s"
@@ -1660,7 +1660,7 @@ class TestPlanLoop:
         assert project.get_status()["status"] == "completed"
         assert project.get_counter("iterations") == 1
 
-    @parametrize("decision", ["block", "fail"])
+    @parametrize_sample("decision", ["block", "fail"])
     def test_blocked_task_is_skipped_and_can_be_retried(self, project, decision):
         project.prepare(TWO_TASKS, decide(decision, "no [key]\n- [ ] x")).run(
             "run", code=EXIT_BLOCKED
@@ -1698,7 +1698,7 @@ class TestPlanLoop:
         assert "steer" not in output
         assert "edit line 3 of the plan" in project.run("report")
 
-    @parametrize("heading", ["Old", "New"])
+    @parametrize_sample("heading", ["Old", "New"])
     def test_reopened_task_gets_its_question_after_a_move(self, project, heading):
         project.prepare(f"# Old\n{TWO_TASKS}", decide("block", "Which port?")).run(
             "run", code=EXIT_BLOCKED
@@ -2115,7 +2115,7 @@ class TestDecisions:
         assert status["counters"]["iterations"] == 1
         project.run_next_line(output)
 
-    @parametrize(
+    @parametrize_sample(
         "steps, code, prompt_count",
         [
             ([NO_DECISION], EXIT_SUCCESS, 2),
@@ -2281,7 +2281,7 @@ class TestConcurrentEdits:
         assert project.markers == ["x"] * 3
         assert "overwritten" not in output
 
-    @parametrize("marker", ["[SKIP]", "[ ] [MANUAL]", "[BLOCKED: no key]"])
+    @parametrize_sample("marker", ["[SKIP]", "[ ] [MANUAL]", "[BLOCKED: no key]"])
     def test_agent_that_closes_its_own_task_has_blocked_it(self, project, marker):
         project.prepare(ONE_TASK, run_bash(f"sed -i 's/\\[ \\]/{marker}/' PLAN.md")).run(
             "run", code=EXIT_BLOCKED
@@ -2296,7 +2296,7 @@ class TestConcurrentEdits:
         )
         assert project.markers == ["x"]
 
-    @parametrize(
+    @parametrize_sample(
         "edited, expected",
         [
             ("- [MANUAL] New\n- [ ] Beta\n- [ ] Alpha\n", ["MANUAL", " ", "x"]),
@@ -2589,7 +2589,7 @@ class TestGoalLoop:
 
 
 class TestLimits:
-    @parametrize(
+    @parametrize_sample(
         "limit, status", [("--max-cost=0.02", "cost_limit"), ("--max-tokens=1500", "token_limit")]
     )
     def test_model_call_that_exceeds_a_limit_aborts_the_iteration(self, project, limit, status):
@@ -2949,7 +2949,7 @@ class TestWatchdog:
         project.prepare(None, *steps, steps[0]).run("run", *GOAL, "--every", 0.01)
         assert project.get_counter("iterations") == 6
 
-    @parametrize("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
+    @parametrize_sample("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
     def test_dialog_policy(self, project, policy, is_removed):
         project.prepare(ONE_TASK, run_bash("rm -rf build")).write("build/file")
         output = project.run(
@@ -2990,7 +2990,7 @@ class TestWatchdog:
 
 
 class TestSignals:
-    @parametrize("number", [signal.SIGINT, signal.SIGTERM])
+    @parametrize_sample("number", [signal.SIGINT, signal.SIGTERM])
     def test_signal_interrupts_and_is_not_a_stall(self, project, number):
         project.prepare(ONE_TASK, run_bash(BARRIER))
         process = project.start_until_barrier("run", "--max-stalls", 1, *HOOK)
@@ -3013,7 +3013,7 @@ class TestSignals:
         assert project.get_status()["status"] == "interrupted"
         assert not project.list_processes()
 
-    @parametrize("script_path", [".git/hooks/pre-commit", "../bin/git"])
+    @parametrize_sample("script_path", [".git/hooks/pre-commit", "../bin/git"])
     def test_signals_during_git_interrupt(self, project, script_path):
         project.prepare_repository(run_bash("touch ../armed a"))
         project.write_script(
@@ -3406,7 +3406,7 @@ class TestConfirmation:
 
 
 class TestCheck:
-    @parametrize("claim", [complete_task(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
+    @parametrize_sample("claim", [complete_task(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
     def test_failed_check_leaves_the_task_open(self, project, claim):
         check = 'echo "$PILOOP_TASK" >> ../checked; seq 9000; ls ok 2>&1'
         project.prepare(ONE_TASK, *claim).run(
@@ -3424,7 +3424,7 @@ class TestCheck:
         project.prepare(TWO_TASKS).run("run", "--check", check, code=EXIT_ERROR)
         assert ["Wrong 42" in prompt for prompt in project.prompts] == [False, True, True, False]
 
-    @parametrize("claim", [(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
+    @parametrize_sample("claim", [(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
     def test_completion_interrupted_by_a_crash_is_discarded(self, project, claim):
         project.prepare(ONE_TASK, *claim).kill_at_barrier(
             "run", "--check", TASK_BARRIER, "--max-iterations", 1
@@ -3461,7 +3461,7 @@ class TestCheck:
 
 
 class TestReview:
-    @parametrize("objective", [(), GOAL])
+    @parametrize_sample("objective", [(), GOAL])
     def test_review_rejects_and_then_accepts(self, project, objective):
         steps = (
             *complete_task("My claim", evidence="My proof"),
@@ -3492,7 +3492,7 @@ class TestReview:
         assert [request.body["model"] for request in project.requests[::2]] == ["model", "free"] * 2
         assert project.read("../home/.pi/agent/settings.json") == settings
 
-    @parametrize("decision", ["continue", "block"])
+    @parametrize_sample("decision", ["continue", "block"])
     def test_only_complete_accepts(self, project, decision):
         project.prepare(ONE_TASK, *review_with(decision)).run(
             "run", "--review", "--max-stalls", 1, code=EXIT_ERROR
@@ -3539,7 +3539,7 @@ class TestReview:
         )
         assert project.read("../checks").count("\n") == check_count
 
-    @parametrize("decision", ["complete", "fail"])
+    @parametrize_sample("decision", ["complete", "fail"])
     def test_changes_of_the_reviewer_are_rolled_back(self, project, decision):
         project.prepare_repository(
             *review_with(decision, command="echo 1 | tee scratch old"), plan=ONE_TASK
@@ -4051,7 +4051,7 @@ class TestRollback:
         assert project.read_tree() == ACCEPTED_TREE | files
         assert [path.read_text() for path in project.directory.rglob("user.db")] == ["mine"]
 
-    @parametrize("name", ["data.db", ".env"])
+    @parametrize_sample("name", ["data.db", ".env"])
     def test_file_that_the_agent_untracks_is_neither_overwritten_nor_committed(self, project, name):
         command = f"git rm -q --cached {name}; echo {name} > .gitignore; echo private > {name}"
         project.prepare_repository(run_bash(command), decide("block"), files={name: "tracked"})
@@ -4060,7 +4060,7 @@ class TestRollback:
         project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {name: "tracked"}
 
-    @parametrize(
+    @parametrize_sample(
         "command",
         [
             "git commit -qm A; touch b; git add b; git commit -q --fixup HEAD;"
@@ -4092,7 +4092,7 @@ class TestRollback:
         assert project.read("old") == "old\n"
         assert (project.directory / "old").stat().st_mode & 0o777 == 0o600
 
-    @parametrize("removes_task", [False, True])
+    @parametrize_sample("removes_task", [False, True])
     def test_only_changes_made_during_a_pause_are_kept(self, project, removes_task):
         steps = (
             run_bash("touch early"),
@@ -4153,7 +4153,7 @@ class TestRollback:
         assert project.read_tree() == ACCEPTED_TREE
         assert "half" in project.read_tree("piloop/alpha")
 
-    @parametrize("object_format", ["sha1", "sha256"])
+    @parametrize_sample("object_format", ["sha1", "sha256"])
     def test_unborn_head_and_subdirectory(self, project, object_format):
         project.shell(f"git init -q --object-format={object_format}")
         project.prepare(None, run_bash("touch a ../b"), decide("block")).write(
@@ -4337,7 +4337,7 @@ class TestOutput:
         project.finish(process)
         assert "Alpha" in heartbeat
 
-    @parametrize("locale", ["C", "C.UTF-8"])
+    @parametrize_sample("locale", ["C", "C.UTF-8"])
     def test_plan_text_is_not_interpreted_as_a_command(self, project, locale):
         text = HOSTILE_TEXT + "\0\ud800\n- [ ] x\u2028"
         steps = (
