@@ -1,10 +1,9 @@
 PYTHON ?= python3
 PREFIX ?= $(HOME)/.local
-PI_VERSION := 1.12.0
 BIN := .tools/venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n 6 --dist worksteal test_piloop.py
-TOOLS := .tools/venv/.installed .tools/pi/.installed-$(PI_VERSION)
+TOOLS := .tools/venv/.installed .tools/pi/.installed
 
 .PHONY: demo tools test soak lint bench install
 
@@ -36,9 +35,11 @@ install:
 	mkdir -p "$(DESTDIR)$(PREFIX)/bin"
 	install -m 755 piloop.py "$(DESTDIR)$(PREFIX)/bin/piloop"
 
-.tools/pi/.installed-$(PI_VERSION):
-	npm install --loglevel=error --no-fund --no-audit --prefix $(@D) \
-	  @earendil-works/pi-coding-agent@$(PI_VERSION)
+# Without the lock file, an install fails while one of pi's dependencies is being published.
+.tools/pi/.installed: .ci/pi/package.json .ci/pi/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && npm ci --loglevel=error --no-fund --no-audit
 	touch $@
 
 .tools/venv/.installed: test_piloop.py
