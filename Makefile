@@ -21,7 +21,7 @@ test: $(TOOLS)
 	$(PYTEST) $(ARGS)
 
 soak: $(TOOLS)
-	PILOOP_SEEDS=300 PILOOP_EXHAUSTIVE=1 $(PYTEST) $(ARGS)
+	PILOOP_SEEDS=300 $(PYTEST) $(ARGS)
 
 lint: .tools/venv/.installed
 	$(BIN)/ruff check . .ci

@@ -92,19 +92,9 @@ EXIT_SIGTERM = 128 + signal.SIGTERM
 
 parametrize = pytest.mark.parametrize
 
-# Each start of pi takes a second of CPU, so `make test` runs only a sample of the slowest tables.
-SAMPLE_STEP = 1 if os.environ.get("PILOOP_EXHAUSTIVE") else 3
-
 # Under nohup, piloop would inherit an ignored SIGHUP. A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
-
-
-def parametrize_sample(names, rows, ids=None):
-    """Like `parametrize`, with every `SAMPLE_STEP`th row."""
-    if isinstance(ids, list):
-        ids = ids[::SAMPLE_STEP]
-    return parametrize(names, list(rows)[::SAMPLE_STEP], ids=ids)
 
 
 def create_plan(task_count):
@@ -1435,7 +1425,7 @@ class TestControl:
         project.run_next_line(output)
 
     @parametrize("during", BUSY_STATES)
-    @parametrize_sample(
+    @parametrize(
         "command, status, code",
         [("pause --now", "paused", EXIT_PAUSED), ("stop", "stopped", EXIT_STOPPED)],
     )
@@ -1451,7 +1441,7 @@ class TestControl:
         assert project.markers == [" "]
         assert not project.list_hook_statuses()
 
-    @parametrize_sample("during", BUSY_STATES)
+    @parametrize("during", BUSY_STATES)
     def test_abort_is_not_a_stall(self, project, during):
         steps, options, wait_for_state = BUSY_STATES[during]
         process = project.prepare(ONE_TASK, *steps).start("run", "--max-stalls", 1, *options)
@@ -1522,7 +1512,7 @@ class TestControl:
         assert not project.list_hook_statuses()
         assert project.get_counter("iterations") == 1
 
-    @parametrize_sample("delay", [0, 0.1, 0.2, 0.3])
+    @parametrize("delay", [0, 0.1, 0.2, 0.3])
     def test_no_command_is_lost_when_the_loop_exits_concurrently(self, project, delay):
         project.prepare(TWO_TASKS, run_bash(f"touch ../reached; sleep {delay}"))
         process = project.start_until_barrier("run", "--max-iterations", 1)
@@ -1660,7 +1650,7 @@ class TestPlanLoop:
         assert project.get_status()["status"] == "completed"
         assert project.get_counter("iterations") == 1
 
-    @parametrize_sample("decision", ["block", "fail"])
+    @parametrize("decision", ["block", "fail"])
     def test_blocked_task_is_skipped_and_can_be_retried(self, project, decision):
         project.prepare(TWO_TASKS, decide(decision, "no [key]\n- [ ] x")).run(
             "run", code=EXIT_BLOCKED
@@ -1698,7 +1688,7 @@ class TestPlanLoop:
         assert "steer" not in output
         assert "edit line 3 of the plan" in project.run("report")
 
-    @parametrize_sample("heading", ["Old", "New"])
+    @parametrize("heading", ["Old", "New"])
     def test_reopened_task_gets_its_question_after_a_move(self, project, heading):
         project.prepare(f"# Old\n{TWO_TASKS}", decide("block", "Which port?")).run(
             "run", code=EXIT_BLOCKED
@@ -1723,7 +1713,7 @@ class TestPlanLoop:
         project.run("steer", "Now")
         project.finish(process)
 
-    @parametrize_sample(
+    @parametrize(
         "steps, iterations",
         [
             ([NO_DECISION | {"times": 99}], 2),
@@ -1747,7 +1737,7 @@ class TestPlanLoop:
         assert "steer" not in output
         project.prepare(None).run_next_line(output)
 
-    @parametrize_sample(
+    @parametrize(
         "steps",
         [
             [run_bash("echo >> count; wc -l count", times=20)],
@@ -1887,7 +1877,7 @@ class TestPlanLoop:
         project.run("run", "--plan", "./PLAN.md", "--max-iterations", 3)
         assert project.get_counter("tokens") == 6000
 
-    @parametrize_sample(
+    @parametrize(
         "command",
         [
             "git checkout -q .",
@@ -2097,7 +2087,7 @@ class TestPrompt:
 
 
 class TestDecisions:
-    @parametrize_sample(
+    @parametrize(
         "step",
         [
             NO_DECISION,
@@ -2115,7 +2105,7 @@ class TestDecisions:
         assert status["counters"]["iterations"] == 1
         project.run_next_line(output)
 
-    @parametrize_sample(
+    @parametrize(
         "steps, code, prompt_count",
         [
             ([NO_DECISION], EXIT_SUCCESS, 2),
@@ -2145,7 +2135,7 @@ class TestDecisions:
         )
         assert len(project.requests) == 1
 
-    @parametrize_sample(
+    @parametrize(
         "steps",
         [
             [decide("complete"), run_bash("false")],
@@ -2246,7 +2236,7 @@ class TestRetries:
 
 
 class TestConcurrentEdits:
-    @parametrize_sample(
+    @parametrize(
         "call",
         [
             run_bash(MARK_ALL_DONE),
@@ -2281,7 +2271,7 @@ class TestConcurrentEdits:
         assert project.markers == ["x"] * 3
         assert "overwritten" not in output
 
-    @parametrize_sample("marker", ["[SKIP]", "[ ] [MANUAL]", "[BLOCKED: no key]"])
+    @parametrize("marker", ["[SKIP]", "[ ] [MANUAL]", "[BLOCKED: no key]"])
     def test_agent_that_closes_its_own_task_has_blocked_it(self, project, marker):
         project.prepare(ONE_TASK, run_bash(f"sed -i 's/\\[ \\]/{marker}/' PLAN.md")).run(
             "run", code=EXIT_BLOCKED
@@ -2296,7 +2286,7 @@ class TestConcurrentEdits:
         )
         assert project.markers == ["x"]
 
-    @parametrize_sample(
+    @parametrize(
         "edited, expected",
         [
             ("- [MANUAL] New\n- [ ] Beta\n- [ ] Alpha\n", ["MANUAL", " ", "x"]),
@@ -2323,7 +2313,7 @@ class TestConcurrentEdits:
         project.finish(process)
         assert project.read("PLAN.md").startswith("- [x] Alpha\n- [x] Gamma\n")
 
-    @parametrize_sample("edit", ["2s/ ]/x]/", "2s/ ]/SKIP]/", "2d"])
+    @parametrize("edit", ["2s/ ]/x]/", "2s/ ]/SKIP]/", "2d"])
     def test_task_closed_by_a_script_pauses_at_the_end(self, project, edit):
         project.prepare(create_plan(3), project.run_indirectly(f"sed -i '{edit}' PLAN.md"))
         output = project.run("run", *HOOK, code=EXIT_BLOCKED)
@@ -2332,7 +2322,7 @@ class TestConcurrentEdits:
         project.run_next_line(output)
         assert project.list_hook_statuses() == ["blocked", "completed"]
 
-    @parametrize_sample(
+    @parametrize(
         "command", ["rm PLAN.md", "echo '# Done' > PLAN.md", "sed -i '/\\[ \\]/d' PLAN.md"]
     )
     def test_deleted_or_emptied_plan_is_a_protocol_error(self, project, command):
@@ -2589,7 +2579,7 @@ class TestGoalLoop:
 
 
 class TestLimits:
-    @parametrize_sample(
+    @parametrize(
         "limit, status", [("--max-cost=0.02", "cost_limit"), ("--max-tokens=1500", "token_limit")]
     )
     def test_model_call_that_exceeds_a_limit_aborts_the_iteration(self, project, limit, status):
@@ -2624,7 +2614,7 @@ class TestLimits:
         assert project.get_counter("tokens") == 8000
         assert project.get_counter("cost") == 2.014
 
-    @parametrize_sample("during", BUSY_STATES)
+    @parametrize("during", BUSY_STATES)
     def test_deadline_is_enforced_in_any_state(self, project, during):
         steps, options, wait_for_state = BUSY_STATES[during]
         project.prepare(ONE_TASK, *steps).patch_python(SHIFTED_CLOCK)
@@ -2712,7 +2702,7 @@ class TestProviderErrors:
         project.prepare(ONE_TASK, create_error(503, "Down"), retry={"baseDelayMs": 6000})
         assert " wait " not in project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
 
-    @parametrize_sample(
+    @parametrize(
         "step, options, request_count",
         [
             (create_error(401, "Incorrect API key"), [], 3),
@@ -2949,7 +2939,7 @@ class TestWatchdog:
         project.prepare(None, *steps, steps[0]).run("run", *GOAL, "--every", 0.01)
         assert project.get_counter("iterations") == 6
 
-    @parametrize_sample("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
+    @parametrize("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
     def test_dialog_policy(self, project, policy, is_removed):
         project.prepare(ONE_TASK, run_bash("rm -rf build")).write("build/file")
         output = project.run(
@@ -2990,7 +2980,7 @@ class TestWatchdog:
 
 
 class TestSignals:
-    @parametrize_sample("number", [signal.SIGINT, signal.SIGTERM])
+    @parametrize("number", [signal.SIGINT, signal.SIGTERM])
     def test_signal_interrupts_and_is_not_a_stall(self, project, number):
         project.prepare(ONE_TASK, run_bash(BARRIER))
         process = project.start_until_barrier("run", "--max-stalls", 1, *HOOK)
@@ -3013,7 +3003,7 @@ class TestSignals:
         assert project.get_status()["status"] == "interrupted"
         assert not project.list_processes()
 
-    @parametrize_sample("script_path", [".git/hooks/pre-commit", "../bin/git"])
+    @parametrize("script_path", [".git/hooks/pre-commit", "../bin/git"])
     def test_signals_during_git_interrupt(self, project, script_path):
         project.prepare_repository(run_bash("touch ../armed a"))
         project.write_script(
@@ -3406,7 +3396,7 @@ class TestConfirmation:
 
 
 class TestCheck:
-    @parametrize_sample("claim", [complete_task(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
+    @parametrize("claim", [complete_task(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
     def test_failed_check_leaves_the_task_open(self, project, claim):
         check = 'echo "$PILOOP_TASK" >> ../checked; seq 9000; ls ok 2>&1'
         project.prepare(ONE_TASK, *claim).run(
@@ -3424,7 +3414,7 @@ class TestCheck:
         project.prepare(TWO_TASKS).run("run", "--check", check, code=EXIT_ERROR)
         assert ["Wrong 42" in prompt for prompt in project.prompts] == [False, True, True, False]
 
-    @parametrize_sample("claim", [(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
+    @parametrize("claim", [(), (run_bash(MARK_FIRST_DONE), NO_DECISION)])
     def test_completion_interrupted_by_a_crash_is_discarded(self, project, claim):
         project.prepare(ONE_TASK, *claim).kill_at_barrier(
             "run", "--check", TASK_BARRIER, "--max-iterations", 1
@@ -3461,7 +3451,7 @@ class TestCheck:
 
 
 class TestReview:
-    @parametrize_sample("objective", [(), GOAL])
+    @parametrize("objective", [(), GOAL])
     def test_review_rejects_and_then_accepts(self, project, objective):
         steps = (
             *complete_task("My claim", evidence="My proof"),
@@ -3492,14 +3482,14 @@ class TestReview:
         assert [request.body["model"] for request in project.requests[::2]] == ["model", "free"] * 2
         assert project.read("../home/.pi/agent/settings.json") == settings
 
-    @parametrize_sample("decision", ["continue", "block"])
+    @parametrize("decision", ["continue", "block"])
     def test_only_complete_accepts(self, project, decision):
         project.prepare(ONE_TASK, *review_with(decision)).run(
             "run", "--review", "--max-stalls", 1, code=EXIT_ERROR
         )
         assert "review" in project.markers[0]
 
-    @parametrize_sample(
+    @parametrize(
         "step, code",
         [
             (NO_DECISION | {"times": 4}, EXIT_SUCCESS),
@@ -3539,7 +3529,7 @@ class TestReview:
         )
         assert project.read("../checks").count("\n") == check_count
 
-    @parametrize_sample("decision", ["complete", "fail"])
+    @parametrize("decision", ["complete", "fail"])
     def test_changes_of_the_reviewer_are_rolled_back(self, project, decision):
         project.prepare_repository(
             *review_with(decision, command="echo 1 | tee scratch old"), plan=ONE_TASK
@@ -3665,7 +3655,7 @@ class TestCommit:
         project.release_barrier()
         project.finish(process)
 
-    @parametrize_sample(
+    @parametrize(
         "command",
         [
             "{} > run.log",
@@ -3720,7 +3710,7 @@ class TestCommit:
         project.run("resume", "--max-iterations", 9)
         assert project.read_tree() == ACCEPTED_TREE
 
-    @parametrize_sample(
+    @parametrize(
         "command", [COMMIT_ALL, 'git add -A; git -c user.name="A B" commit -qm A', "../commit"]
     )
     def test_commit_of_the_agent_with_a_secret_is_rejected(self, project, command):
@@ -3785,7 +3775,7 @@ class TestCommit:
         assert sorted(project.list_committed_tasks()) == ["Alpha", "User"]
         assert len(project.prompts) == prompt_count
 
-    @parametrize_sample(
+    @parametrize(
         "command, repair",
         [
             (CONFLICT.format("merge") + "; git add old", "git merge --abort"),
@@ -3986,7 +3976,7 @@ class TestCommit:
 
 
 class TestRollback:
-    @parametrize_sample(
+    @parametrize(
         "command, expected",
         [
             ("echo new > old; echo a > b", {"old": "new\n", "b": "a\n"}),
@@ -4020,7 +4010,7 @@ class TestRollback:
         else:
             assert project.list_committed_tasks() == ["Beta"]
 
-    @parametrize_sample(
+    @parametrize(
         "command",
         [
             "rm .gitignore",
@@ -4051,7 +4041,7 @@ class TestRollback:
         assert project.read_tree() == ACCEPTED_TREE | files
         assert [path.read_text() for path in project.directory.rglob("user.db")] == ["mine"]
 
-    @parametrize_sample("name", ["data.db", ".env"])
+    @parametrize("name", ["data.db", ".env"])
     def test_file_that_the_agent_untracks_is_neither_overwritten_nor_committed(self, project, name):
         command = f"git rm -q --cached {name}; echo {name} > .gitignore; echo private > {name}"
         project.prepare_repository(run_bash(command), decide("block"), files={name: "tracked"})
@@ -4060,7 +4050,7 @@ class TestRollback:
         project.run_next_line(output, code=EXIT_BLOCKED)
         assert project.read_tree() == ACCEPTED_TREE | {name: "tracked"}
 
-    @parametrize_sample(
+    @parametrize(
         "command",
         [
             "git commit -qm A; touch b; git add b; git commit -q --fixup HEAD;"
@@ -4092,7 +4082,7 @@ class TestRollback:
         assert project.read("old") == "old\n"
         assert (project.directory / "old").stat().st_mode & 0o777 == 0o600
 
-    @parametrize_sample("removes_task", [False, True])
+    @parametrize("removes_task", [False, True])
     def test_only_changes_made_during_a_pause_are_kept(self, project, removes_task):
         steps = (
             run_bash("touch early"),
@@ -4153,7 +4143,7 @@ class TestRollback:
         assert project.read_tree() == ACCEPTED_TREE
         assert "half" in project.read_tree("piloop/alpha")
 
-    @parametrize_sample("object_format", ["sha1", "sha256"])
+    @parametrize("object_format", ["sha1", "sha256"])
     def test_unborn_head_and_subdirectory(self, project, object_format):
         project.shell(f"git init -q --object-format={object_format}")
         project.prepare(None, run_bash("touch a ../b"), decide("block")).write(
@@ -4337,7 +4327,7 @@ class TestOutput:
         project.finish(process)
         assert "Alpha" in heartbeat
 
-    @parametrize_sample("locale", ["C", "C.UTF-8"])
+    @parametrize("locale", ["C", "C.UTF-8"])
     def test_plan_text_is_not_interpreted_as_a_command(self, project, locale):
         text = HOSTILE_TEXT + "\0\ud800\n- [ ] x\u2028"
         steps = (
@@ -4539,7 +4529,7 @@ class TestReport:
 
 
 class TestFaultInjection:
-    @parametrize_sample(
+    @parametrize(
         "fault, command, iterations",
         [
             ("partial_line", "prompt", 3),
@@ -4640,7 +4630,7 @@ class TestFaultInjection:
             "[ $(wc -l < ../calls) -lt $(cat ../limit) ] || { kill -9 $PPID; exit; }; fi\n"
             'exec /usr/bin/git "$@"',
         )
-        for limit in range(1, 99, SAMPLE_STEP):
+        for limit in range(1, 99):
             project.write("../limit", str(limit))
             project.write("../calls")
             if (
