@@ -26,15 +26,16 @@ from test_piloop import (
     GOAL,
     MARK_ALL_DONE,
     MARK_FIRST_DONE,
+    ONE_TASK,
     ROOT,
     TWO_TASKS,
     Project,
-    continue_after,
     create_plan,
+    decide_continue,
     wait_until,
 )
 
-RELEASES = {1: "3935924", 2: "a894324", 3: "b51dcd6"}
+RELEASES = {1: "3935924", 2: "a894324", 3: "b51dcd6", 4: "fbada08"}
 OBJECT_ID = re.compile(r"\b[0-9a-f]{40}\b")
 OMITTED_FILES = "reserve", "log", "index"  # No release reads them after a restart.
 
@@ -80,8 +81,21 @@ def create_guarded_plan(project):
     assert project.read(".piloop/guard.md") == create_plan(3)
 
 
+def create_completed_plan(project):
+    steps = run_bash("touch alpha"), decide("complete", "Added alpha", note="Agent note")
+    project.prepare_repository(*steps, plan=None, files={"PLAN.md": ONE_TASK})
+    project.run("run", "--commit", "--check", "test -e old", "--max-cost", 5)
+
+
+def create_uncommitted_plan(project):
+    """A loop without --commit that was paused within its second task, with checkpoint refs."""
+    steps = run_bash("echo first > alpha"), decide("complete", "Added alpha")
+    steps += run_bash("echo half > beta"), decide("continue", "Half of beta")
+    project.prepare_repository(*steps).run("run", "--max-iterations", 2, code=EXIT_LIMIT)
+
+
 def create_blocked_goal(project):
-    project.prepare(None, continue_after(0), decide("block", "Which port?"))
+    project.prepare(None, decide_continue(0), decide("block", "Which port?"))
     project.run("run", *GOAL, code=EXIT_BLOCKED)
 
 
@@ -111,7 +125,7 @@ def export_trees(project, stored_text):
 def record_fixture(project):
     files = {
         str(path.relative_to(project.root)): "" if path.suffix == ".js" else path.read_text()
-        for path in sorted(project.directory.rglob("*"))
+        for path in sorted(project.directory.rglob("*", recurse_symlinks=True))
         if path.is_file() and ".git" not in path.parts and path.name not in OMITTED_FILES
     }
     if not project.plan.exists():  # Only a goal needs its session.
@@ -123,6 +137,7 @@ def record_fixture(project):
         "report": json.loads(project.run("report", "--json")),
         "git": project.shell("git fast-export --branches", code=None),
         "refs": refs,
+        "has_symlink": (project.directory / ".piloop").is_symlink(),
         **export_trees(project, "\n".join([*files.values(), *refs.values()])),
         "files": files,
     }
@@ -149,6 +164,8 @@ def main():
         scenarios["committed"] = create_committed_plan
     if version == 3:  # No other format stores the plan guard in a file.
         scenarios["guarded"] = create_guarded_plan
+    if version >= 4:
+        scenarios |= {"completed": create_completed_plan, "uncommitted": create_uncommitted_plan}
     FIXTURES.mkdir(exist_ok=True)
     for name, create_scenario in scenarios.items():
         with tempfile.TemporaryDirectory() as directory:
