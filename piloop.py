@@ -49,7 +49,7 @@ lazy import zlib
 lazy from abc import ABC, abstractmethod
 lazy from bisect import bisect
 lazy from collections import Counter
-lazy from collections.abc import Callable, Container, Iterable, Iterator
+lazy from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 lazy from contextlib import contextmanager, suppress
 lazy from dataclasses import dataclass, field, fields, is_dataclass
 lazy from datetime import datetime
@@ -61,7 +61,7 @@ lazy from typing import Any, NamedTuple, NoReturn, cast, get_args, get_origin
 
 # === Data model ===================================================================================
 
-VERSION = "4.0.0"
+VERSION = "4.1.0"
 STATE_VERSION = 4
 PI_VERSION = [1, 12]
 INSTALL_PI = "npm install -g @earendil-works/pi-coding-agent"
@@ -77,6 +77,7 @@ MAX_DELAY_SECONDS = 1e9  # Keeps every timestamp within the range of `time.local
 
 type Json = dict[str, Any]
 type Records = list[IterationRecord]
+type Environment = Mapping[str, str | None]  # None unsets a variable.
 
 
 class Status(StrEnum):
@@ -372,6 +373,10 @@ class Options:
     pi_args: list[str] = declare_option([], "", "", "the arguments after --")
 
 
+def get_prompt_path(options: Options) -> str:
+    return options.prompt or DEFAULT_PROMPT_FILE
+
+
 def list_options(trait: str) -> list[str]:
     return [option.name for option in fields(Options) if trait in option.metadata["traits"]]
 
@@ -418,7 +423,7 @@ class IterationRecord(Usage):
     user_notes: list[str] = field(default_factory=list)  # Delivered during this iteration.
     plan_restored: bool = False
     ran_git_discard: bool = False  # The agent ran a git command that can discard changes.
-    created_paths: list[str] = field(default_factory=list)  # By the agent's `write` calls.
+    created_paths: list[str] = field(default_factory=list)  # With `write` or `cat > FILE`.
     observations: dict[Observation, Finding] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
     had_no_verifier: bool = False  # Neither a check nor a review was enabled.
@@ -459,8 +464,9 @@ class WorkTreeState:
 
     base: Checkpoint = field(default_factory=Checkpoint)  # Without the task's changes.
     pause: Checkpoint = field(default_factory=Checkpoint)  # Set only while the loop is paused.
-    allowed_paths: list[str] = field(default_factory=list)  # These are never excluded.
-    ref_prefix: str = ""  # Of the refs that protect checkpoints; empty before the first.
+    allowed_paths: list[str] = field(default_factory=list)  # Staged by the user; never excluded.
+    task_paths: list[str] = field(default_factory=list)  # Not excluded until the task ends.
+    ref_prefix: str = ""  # The ref that protects checkpoints; empty before the first checkpoint.
 
 
 @dataclass(eq=False, repr=False)
@@ -593,11 +599,15 @@ NUMBERED_HEADING = (
     TITLE_PREFIX + r"(?:task|step|story|user story|us|issue|#(?=\d+(?!\w)))" + TASK_NUMBER
 )
 CRITERIA_HEADING = TITLE_PREFIX + r"(?:(?:acceptance|success) criteria|definition of done)"
-OUT_OF_SCOPE_HEADING = TITLE_PREFIX + (
-    r"(?:out.of.scope|not.in.scope|non.?goals?|deferred|postponed|not planned|won.?t (?:do|fix)"
-    r"|future(?: enhancements| improvements| considerations| ideas)?|later|someday|icebox)"
-    r"(?: work| tasks| items)?(?: (?:for|to|until) .*)?\s*(?:$|[^\w\s-]|_|-\s)"
+OUT_OF_SCOPE_TITLE = (
+    r"(?:(?:out.of.scope|not.in.scope|non.?goals?|deferred|postponed|not planned|won.?t (?:do|fix))"
+    r"(?: work| tasks| items)?(?: (?:for|to|until) .*)?"
+    r"|future(?: work| tasks| items| enhancements| improvements| considerations| ideas)?"
+    r"|later|someday|icebox)"
 )
+# The end of the heading, or a remark: in final parentheses, or after a colon or a dash.
+TITLE_SUFFIX = r"[\s*_]*(?:(?:\([^()]*\))?[\W_]*$|:(?![:\w])|[\u2013\u2014]|-+\s)"
+OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?:{OUT_OF_SCOPE_TITLE}(?: and |[ /&,]+)?)+{TITLE_SUFFIX}"
 
 
 class PlanNode:
@@ -924,14 +934,18 @@ def follow_rewording(before: Plan, after: Plan, key: TaskKey) -> TaskKey:
         and node.level == old_node.level
         and not before.list_duplicates(node.text, node.parent.scope)
     }
-    for node in sorted(similarities, key=lambda node: -similarities[node]):
-        if similarities[node] >= MIN_REWORDING_SIMILARITY:
-            return after.get_key(node)
-    return key
+    ranked = sorted(similarities, key=lambda node: -similarities[node])
+    matches = [node for node in ranked if similarities[node] >= MIN_REWORDING_SIMILARITY]
+    matches += [node for node in similarities if key.text.rstrip(".") in node.text]
+    return after.get_key(matches[0]) if matches else key
 
 
-def list_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> set[str]:
-    """Return the normalized lines that an edit removed or changed, other than by a claim."""
+def count_normalized_lines(plan: Plan) -> Counter[str]:
+    return Counter(filter(None, map(normalize_line, plan.lines)))
+
+
+def count_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> Counter[str]:
+    """Count the normalized lines that an edit removed or changed, other than by a claim."""
 
     def count_lines(plan: Plan) -> Counter[tuple[str, TaskState | None]]:
         assigned = plan.find_checkboxes(assigned_keys, DONE)
@@ -942,7 +956,8 @@ def list_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey]) 
             (normalize_line(line), states.get(index)) for index, line in enumerate(plan.lines)
         )
 
-    return {text for text, _ in count_lines(before) - count_lines(after) if text}
+    removed = count_lines(before) - count_lines(after)
+    return Counter(text for text, _ in removed.elements() if text)
 
 
 class PlanChanges(NamedTuple):
@@ -1976,6 +1991,7 @@ STARTING_FILE = "starting.json"  # The state during start-up validation, for `st
 RECORDS_FILE = "records.jsonl"
 HISTORY_FILE = "history.jsonl"
 PLAN_COPY_FILE = "plan.md"  # The version of the plan that the last record refers to.
+PROMPT_COPY_FILE = "prompt.md"
 IGNORED_FILE = "ignored"  # What git has ignored during this loop.
 LOG_PATH = ".piloop/log"
 
@@ -2297,10 +2313,11 @@ class StateDirectory:
         """Make a new `.piloop` a symlink into `git_directory`, which linters do not search."""
         link = Path(STATE_DIRECTORY)
         target = git_directory / f"piloop-{get_path_hash()}"
+        if link.is_dir(follow_symlinks=False):  # An existing directory stays one.
+            return
         self.link_paths = target, exclude_file
-        if not link.is_symlink():
-            shutil.rmtree(target, ignore_errors=True)  # Deleting `.piloop` discards its loop.
-        elif link.resolve() != target and link.readlink().name.startswith("piloop-"):
+        is_own_link = link.is_symlink() and link.readlink().name.startswith("piloop-")
+        if is_own_link and link.resolve() != target:
             # The project was copied or moved, and a copy must not share the original's state.
             source = git_directory / link.readlink().name
             if source != target and source.is_dir():
@@ -2308,6 +2325,15 @@ class StateDirectory:
                 shutil.copytree(source, target)
             link.unlink()
             self.create()
+
+    def handle_deleted_link(self, should_restore: bool) -> None:
+        """Restore a `.piloop` that `git clean -x` or the user has deleted, or discard its loop."""
+        if self.link_paths and not os.path.lexists(STATE_DIRECTORY):
+            target, _ = self.link_paths
+            if should_restore and target.is_dir():
+                self.create()
+            else:
+                shutil.rmtree(target, ignore_errors=True)
 
     def create(self) -> None:
         Path(STATE_DIRECTORY).unlink(missing_ok=True)  # A symlink whose target was deleted.
@@ -2393,7 +2419,8 @@ class StateStore:
         return is_locked
 
     def load(self, has_process: bool = False, name: str = STATE_FILE) -> None:
-        if not os.path.exists(f"{STATE_DIRECTORY}/{name}"):
+        # The agent may delete `.piloop` between two steps, so the read comes first.
+        if not self.directory.read(name) and not os.path.exists(f"{STATE_DIRECTORY}/{name}"):
             return
         with reject_invalid_contents(name):
             data = json.loads(self.directory.read(name))
@@ -2415,6 +2442,11 @@ class StateStore:
         if self.state.totals.iterations:
             self.records.append(self.state.record)
 
+    def load_archive(self) -> None:
+        """Read the files of earlier loops, so that they are recreated after a deletion."""
+        for name in [HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY)]:
+            self.directory.read(name)
+
     def load_plan(self) -> Plan:
         """Return the plan for the report. The file may contain claims, or the next loop's plan."""
         state = self.state
@@ -2430,8 +2462,6 @@ class StateStore:
         self.is_active = True
         self.save_records()
         self.directory.write(STARTING_FILE, "")
-        for name in [HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY)]:
-            self.directory.read(name)
 
     def update_elapsed_time(self) -> None:
         if self.state.is_running:
@@ -2543,7 +2573,8 @@ class PlanGuard:
     def __init__(self, file: PlanFile) -> None:
         self.file = file
         self.assigned_keys: list[TaskKey] = []
-        self.added_lines: set[str] = set()  # By the agent during this task, normalized.
+        # By the agent during this task, normalized. One that it has removed again has the count 0.
+        self.added_lines: Counter[str] = Counter()
         self.call_ids: set[str] = set()  # The calls of one message run in parallel.
         self.calls_started_at = 0.0
         self.ran_git = False
@@ -2580,9 +2611,10 @@ class PlanGuard:
                 self.before = text  # The user changed it during a long call.
             before = self.file.parse(self.before)
             after = self.file.read()
-            if list_removed_lines(before, after, self.assigned_keys) <= self.added_lines:
-                old_lines = set(map(normalize_line, before.lines))
-                self.added_lines |= set(map(normalize_line, after.lines)) - old_lines
+            if count_removed_lines(before, after, self.assigned_keys) <= self.added_lines:
+                old_lines, new_lines = count_normalized_lines(before), count_normalized_lines(after)
+                self.added_lines.update(new_lines - old_lines)
+                self.added_lines.subtract(old_lines - new_lines)
                 self.before = text
 
     def can_restore(self) -> bool:
@@ -2658,6 +2690,9 @@ class Logger:
     error: OSError | None = None
     last_line_at = 0.0
 
+    def __init__(self) -> None:
+        self.unwritten_texts: dict[str, str] = {}  # By the path of a log file.
+
     @cached_property
     def stdout_queue(self) -> queue.Queue[str]:
         # O_NONBLOCK is not an option: the user's shell shares the file description.
@@ -2677,9 +2712,11 @@ class Logger:
         line = format_log_line(kind, text)
         self.last_line_at = time.time()
         for path in filter(None, [LOG_PATH, self.options.log]):
+            unwritten_text = self.unwritten_texts.pop(path, "") + line
             try:
-                with suppress(FileNotFoundError):  # `StateDirectory.flush` recreates it.
-                    write_text(path, line, "ab", sync=False)
+                write_text(path, unwritten_text, "ab", sync=False)
+            except FileNotFoundError:  # `StateDirectory.flush` recreates the directory.
+                self.unwritten_texts[path] = unwritten_text
             except OSError as error:
                 self.error = error
         with suppress(queue.Full):
@@ -2792,13 +2829,14 @@ class ChildProcess:
         self,
         command: list[str],
         role: str,
-        environment: dict[str, str],
+        environment: Environment,
         on_stdout: Callable[[bytes], None] | None = None,
     ) -> None:
         self.tag = f"{reactor.run_tag}{role}-"
         self.input = bytearray()
         self.is_input_complete = False
         self.output = bytearray()  # The end of stderr, and of stdout unless `on_stdout` is given.
+        variables = {**os.environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag}
         # In its own session, it receives no signal from the terminal and cannot prompt on it.
         self.process = subprocess.Popen(
             command,
@@ -2807,7 +2845,7 @@ class ChildProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            env={**os.environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag},
+            env={name: value for name, value in variables.items() if value is not None},
         )
         reactor.children.add(self)
         pipes = self.process.stdin, self.process.stdout, self.process.stderr
@@ -3243,6 +3281,7 @@ MAX_COMMITTED_FILE_BYTES = 50 * MB
 MAX_UNTRACKED_BYTES = 20 * MB  # In a checkpoint without --commit.
 MAX_UNTRACKED_FILES = 2000
 MAX_WATCHED_FILES = 200  # For each ignored directory, to recognize those that are moved out of it.
+CHECKPOINT_REF = "refs/piloop/checkpoints"
 COMMITTER_SUFFIX = " (piloop)"
 UNTRACKED = "??"
 OPERATION_REFS = "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"
@@ -3279,6 +3318,7 @@ class Exclusion(StrEnum):
 
 
 UNREPORTED_EXCLUSIONS = Exclusion.GENERATED, Exclusion.OUTPUT
+STORED_EXCLUSIONS = Exclusion.IGNORED, Exclusion.REPOSITORY
 
 
 class Change(NamedTuple):
@@ -3304,13 +3344,14 @@ type TreeChanges = dict[str, Change]
 
 
 class WorkTreeStatus:
-    def __init__(self, head: str) -> None:
-        self.head = head  # The empty tree if HEAD is unborn.
+    def __init__(self) -> None:
+        self.head = ""  # The empty tree if HEAD is unborn.
         self.branch = ""
         self.changes: dict[str, str] = {}  # The "XY" code of `git status`, by path.
         self.excluded: dict[str, tuple[Exclusion, str]] = {}  # With what the rule matched.
         self.staged_exclusions: list[str] = []  # The excluded paths that the index has.
-        self.deleted_objects: list[str] = []  # The contents of deleted tracked files.
+        self.added: set[str] = set()  # The paths that are new, also by a commit of the task.
+        self.deleted: dict[str, str] = {}  # The object of each deleted tracked file, by path.
         self.ignored: list[str] = []
         self.unmerged: list[str] = []
         self.repositories: list[str] = []  # Changed submodules, and nested repositories.
@@ -3324,7 +3365,7 @@ def wait_for_index_lock(error_output: str) -> bool:
     return is_locked
 
 
-def run_git(arguments: list[str], stdin: str = "", **environment: str) -> str:
+def run_git(arguments: list[str], stdin: str = "", **environment: str | None) -> str:
     """Return git's output. A command that only reads never writes the index."""
     command = ["git", "--literal-pathspecs", "--no-optional-locks", *arguments]
     for _ in range(20):
@@ -3348,8 +3389,6 @@ class GitRepository:
     """Plumbing commands, which raise GitError. Paths are relative to the top level."""
 
     def __init__(self) -> None:
-        self.pathspec: list[str] = []  # Limits each status and comparison.
-        self.environment: dict[str, str] = {}
         self.diff_trees = lru_cache(8)(self.compare_trees)
 
     @cached_property
@@ -3372,13 +3411,12 @@ class GitRepository:
 
     @cached_property
     def empty_tree(self) -> str:
-        return self.run("hash-object -t tree --stdin")
+        return self.run("hash-object -w -t tree --stdin")
 
-    def run(self, words: str, *arguments: str, stdin: str = "") -> str:
-        """Run git with the constant `words`, then `arguments`. Return its output."""
-        return run_git(
-            ["-C", str(self.root), *words.split(), *arguments], stdin, **self.environment
-        )
+    def run(self, words: str, *arguments: str, stdin: str = "", index: str | None = None) -> str:
+        """Run git with the constant `words`, then `arguments`. `index` replaces the real index."""
+        command = ["-C", str(self.root), *words.split(), *arguments]
+        return run_git(command, stdin, GIT_INDEX_FILE=index)
 
     def list_values(self, words: str, *arguments: str) -> list[str]:
         """Run a command whose `words` include -z."""
@@ -3387,10 +3425,14 @@ class GitRepository:
     def get_relative_path(self, path: str) -> str:
         return os.path.relpath(os.path.realpath(path), self.root)
 
-    def read_status(self) -> WorkTreeStatus:
-        status = WorkTreeStatus(self.empty_tree)
-        words = "status -z --porcelain=v2 -b --no-ahead-behind --no-renames -uall"
-        for entry in self.list_values(words, "--ignored=matching", "--", *self.pathspec):
+    def read_raw_status(self, prefix: str = "") -> WorkTreeStatus:
+        """List all tracked changes, and the other files in the directory `prefix`."""
+        status = WorkTreeStatus()
+        words = "status -z --porcelain=v2 -b --no-ahead-behind --no-renames"
+        entries = self.list_values(f"{words} -uall --ignored=matching --", prefix or ".")
+        if prefix:
+            entries += self.list_values(f"{words} -uno")
+        for entry in dict.fromkeys(entries):
             kind, text = entry.split(" ", 1)
             if kind == "!":
                 status.ignored.append(text.rstrip("/"))
@@ -3405,12 +3447,17 @@ class GitRepository:
                 if submodule.strip("NSC."):  # It has modified or untracked files.
                     status.repositories.append(path)
                 elif "D" in code and not os.path.lexists(self.root / path):
-                    status.deleted_objects.append(old_object)
+                    status.deleted[path] = old_object
             elif text.startswith("branch.head "):
                 status.branch = text.split()[1]
             elif text.startswith("branch.oid ") and "(" not in text:
                 status.head = text.split()[1]
+        status.head = status.head or self.empty_tree
         return status
+
+    def read_head(self) -> str:
+        """Return the commit of HEAD, or the empty tree if HEAD is unborn."""
+        return self.run("rev-list -1 --ignore-missing HEAD --") or self.empty_tree
 
     def read_object_sizes(self, *names: str) -> dict[str, str]:
         """Return the size of each object, or "missing"."""
@@ -3419,8 +3466,8 @@ class GitRepository:
             name: line.split()[-1] for name, line in zip(names, output.split("\n"), strict=True)
         }
 
-    def list_refs(self, *prefixes: str) -> list[str]:
-        return self.run("for-each-ref --format=%(refname)", *prefixes).split()
+    def list_branches(self) -> list[str]:
+        return self.run("for-each-ref --format=%(refname:lstrip=2) refs/heads/").split()
 
     def list_unfinished_operations(self) -> list[str]:
         entries = os.listdir(self.directory)
@@ -3431,15 +3478,15 @@ class GitRepository:
             name for name in (*OPERATION_REFS, "rebase-merge", "rebase-apply") if name in entries
         ]
 
-    def list_stashes(self, branch: str) -> dict[str, str]:
-        """Return the name of each entry by its id. All work trees share one stash."""
+    def list_stashes(self, branch: str = "") -> dict[str, str]:
+        """Return the names by id, of `branch` if given: all work trees share one stash."""
         if not any(
             (self.common_directory / name).exists() for name in ("logs/refs/stash", "reftable")
         ):
             return {}
         lines = self.run("stash list --no-show-signature", "--format=%H %gd %gs").splitlines()
         suffix = f"n {branch.replace('(detached)', '(no branch)')}:"  # "On" or "WIP on".
-        return {line.split()[0]: line.split()[1] for line in lines if suffix in line}
+        return {line.split()[0]: line.split()[1] for line in lines if not branch or suffix in line}
 
     def list_commits(self, base: str, head: str, *options: str) -> dict[str, bool]:
         """Return whether each commit in `base..head` is the agent's. Either may be a tree."""
@@ -3459,7 +3506,7 @@ class GitRepository:
     def list_diff_values(self, options: str, old: str, new: str) -> list[str]:
         if old == new or not old or not new:
             return []
-        return self.list_values(f"diff-tree -z -r {options}", old, new, "--", *self.pathspec)
+        return self.list_values(f"diff-tree -z -r {options}", old, new)
 
     def compare_trees(self, old: str, new: str) -> TreeChanges:
         """Call `diff_trees` instead, which caches the result; callers must not change it."""
@@ -3485,47 +3532,47 @@ class GitRepository:
         return {path for path in changes if changes[path].old in entries}.union(renames[1::3])
 
     @contextmanager
-    def use_temporary_index(self) -> Iterator[Path]:
+    def create_temporary_index(self) -> Iterator[str]:
         index = self.directory / f"piloop-{get_path_hash()}.index"
         Path(f"{index}.lock").unlink(missing_ok=True)  # A killed git leaves it.
         index.unlink(missing_ok=True)
-        self.environment = {"GIT_INDEX_FILE": str(index)}
         try:
-            yield index
+            yield str(index)
         finally:
-            self.environment = {}
             index.unlink(missing_ok=True)
 
-    def update_index(self, options: str, entries: Iterable[str]) -> None:
+    def update_index(self, options: str, entries: Iterable[str], index: str | None) -> None:
         if stdin := "".join(f"{entry}\0" for entry in entries):
-            self.run(f"update-index -z {options}", stdin=stdin)
+            self.run(f"update-index -z {options}", stdin=stdin, index=index)
 
-    def stage_changes(self, status: WorkTreeStatus) -> str:
+    def stage_changes(self, status: WorkTreeStatus, index: str | None = None) -> str:
         """Stage all that is not excluded, and return the tree of the index."""
         # `--force-remove` also works for a path whose parent directory has become a symlink.
         removed = [path for path, code in status.changes.items() if code[1] == "D"]
-        self.update_index("--force-remove --stdin", removed + status.staged_exclusions)
+        self.update_index("--force-remove --stdin", removed + status.staged_exclusions, index)
         changed = {path for path, code in status.changes.items() if code[1] not in ".D"}
-        self.update_index("--add --remove --replace --stdin", changed - set(status.repositories))
-        return self.run("write-tree")
+        changed.difference_update(status.repositories)
+        self.update_index("--add --remove --replace --stdin", changed, index)
+        return self.run("write-tree", index=index)
 
     def write_tree(self, status: WorkTreeStatus) -> str:
         """Return a tree of all files that are not excluded. The real index is not changed."""
         if not status.changes and not status.staged_exclusions:
             return status.head
-        with self.use_temporary_index() as index:
+        with self.create_temporary_index() as index:
             with suppress(FileNotFoundError):  # git needs the mtime to detect recent changes.
                 shutil.copy2(self.directory / "index", index)
-            return self.stage_changes(status)
+            return self.stage_changes(status, index)
 
     def overlay_tree(self, tree: str, changes: TreeChanges) -> str:
         """Return `tree` with the new entries of `changes`."""
         if not changes:
             return tree
-        with self.use_temporary_index():
-            self.run("read-tree", tree)
-            self.update_index("--index-info", (f"{changes[path].new}\t{path}" for path in changes))
-            return self.run("write-tree")
+        with self.create_temporary_index() as index:
+            self.run("read-tree", tree, index=index)
+            entries = (f"{changes[path].new}\t{path}" for path in changes)
+            self.update_index("--index-info", entries, index)
+            return self.run("write-tree", index=index)
 
 
 def is_secret(path: str) -> bool:
@@ -3551,28 +3598,54 @@ def get_file_identity(path: str | Path) -> str:
     return ""
 
 
-def get_parent_name(path: str) -> str:
+def has_parallel_move(old: str, new: str, status: WorkTreeStatus) -> bool:
+    """Return whether the change of prefix from path `old` to `new` also moved a tracked file."""
+    while old and old[-1:] == new[-1:]:
+        old, new = old[:-1], new[:-1]
+    suffixes = (path.removeprefix(old) for path in status.deleted if path.startswith(old))
+    return any(new + suffix in status.added for suffix in suffixes)
+
+
+def get_parent_directory(path: str) -> str:
     return path[: path.rfind("/") + 1] or "./"
+
+
+def sort_by_subtree_weight(weights: dict[str, float]) -> list[str]:
+    """Sort the paths so that, as each is removed from the end, the last is in the heaviest subtree.
+
+    From the deepest level up, a path's rank is its subtree's weight up to and including that path.
+    """
+    paths = list(weights)
+    for depth in range(max((path.count("/") for path in paths), default=0) + 1, 0, -1):
+        totals: dict[str, float] = {}
+        ranks = {}
+        for path in paths:
+            subtree = "/".join(path.split("/")[:depth])
+            ranks[path] = totals[subtree] = totals.get(subtree, 0) + weights[path]
+        paths.sort(key=ranks.__getitem__)
+    return paths
 
 
 def list_oversized_groups(sizes: dict[str, int]) -> list[str]:
     """Return the directories and files whose omission gets `sizes` within a checkpoint's limits."""
-
-    def get_share(file_sizes: list[int]) -> float:
-        return max(sum(file_sizes) / MAX_UNTRACKED_BYTES, len(file_sizes) / MAX_UNTRACKED_FILES)
-
-    groups: dict[str, list[int]] = {}
+    byte_counts: Counter[str] = Counter()
+    file_counts: Counter[str] = Counter()
     for path, size in sizes.items():
-        # One large file must not cost the others in its directory their checkpoint.
-        name = path if size >= MAX_UNTRACKED_BYTES else get_parent_name(path)
-        groups.setdefault(name, []).append(size)
+        # One large file must not cause the omission of the others in its directory.
+        group = path if size >= MAX_UNTRACKED_BYTES else get_parent_directory(path)
+        byte_counts[group] += size
+        file_counts[group] += 1
+    weights = {
+        group: byte_counts[group] / MAX_UNTRACKED_BYTES + file_counts[group] / MAX_UNTRACKED_FILES
+        for group in file_counts
+    }
+    groups = sort_by_subtree_weight(weights)
+    byte_count, file_count = byte_counts.total(), len(sizes)
     omitted = []
-    byte_count, file_count = sum(sizes.values()), len(sizes)
-    for name in sorted(groups, key=lambda name: -get_share(groups[name])):
-        if byte_count >= MAX_UNTRACKED_BYTES or file_count >= MAX_UNTRACKED_FILES:
-            omitted.append(name)
-            byte_count -= sum(groups[name])
-            file_count -= len(groups[name])
+    while byte_count >= MAX_UNTRACKED_BYTES or file_count >= MAX_UNTRACKED_FILES:
+        omitted.append(groups.pop())
+        byte_count -= byte_counts[omitted[-1]]
+        file_count -= file_counts[omitted[-1]]
     return omitted
 
 
@@ -3591,9 +3664,12 @@ class WorkTree:
         self.ignored: set[str] = set()  # The paths that git has ignored during this loop.
         self.ignored_identities: set[str] = set()  # Of the files that it ignored most recently.
         self.ignored_by_name: dict[str, list[str]] = {}
-        self.omitted: set[str] = set()  # Large files, and results of `get_parent_name`.
-        self.last_status = WorkTreeStatus("")  # Spares later steps a `git status`.
-        git.pathspec = [] if options.commit else [os.getcwd()]
+        self.omitted: set[str] = set()  # Large files, and results of `get_parent_directory`.
+
+    @cached_property
+    def prefix(self) -> str:
+        """The directory of the loop's files. Without `--commit`, other loops may run beside it."""
+        return "" if self.options.commit else run_git(["rev-parse", "--show-prefix"])
 
     @cached_property
     def plan_paths(self) -> set[str]:
@@ -3607,7 +3683,7 @@ class WorkTree:
     def own_paths(self) -> set[str]:
         """In a goal too, an earlier loop's untracked plan stays out of the history."""
         options = self.options
-        paths = [options.plan, options.prompt or DEFAULT_PROMPT_FILE, options.log or LOG_PATH]
+        paths = [options.plan, get_prompt_path(options), options.log or LOG_PATH]
         return self.plan_paths.union(map(self.git.get_relative_path, paths))
 
     @contextmanager
@@ -3621,7 +3697,7 @@ class WorkTree:
             warn_once("git cannot save checkpoints here, so overwritten files cannot be restored")
             log_verbose("git", error.evidence if isinstance(error, GitError) else str(error))
 
-    def find_exclusion(self, path: str) -> tuple[Exclusion, str] | None:
+    def find_exclusion(self, path: str, status: WorkTreeStatus) -> tuple[Exclusion, str] | None:
         """Return the kind of exclusion of a new file, and the path that the rule matched."""
         file = f"{self.git.root}/{path}"
         if match := re.search(GENERATED_PATH, path):
@@ -3631,20 +3707,23 @@ class WorkTree:
         if (self.options.commit and path in self.own_paths) or self.is_output_file(file):
             return Exclusion.OUTPUT, path
         for ancestor in list_ancestors(path):
-            if ancestor in self.ignored or self.is_moved_ignored_file(ancestor):
+            if ancestor in self.ignored or self.is_moved_ignored_file(ancestor, status):
                 return Exclusion.IGNORED, ancestor
         if get_file_size(file) > MAX_COMMITTED_FILE_BYTES:
             is_in_lfs = self.git.run("check-attr filter --", path).endswith(": lfs")
             return None if is_in_lfs else (Exclusion.LARGE, path)
         return None
 
-    def is_moved_ignored_file(self, path: str) -> bool:
-        """A file that was also edited has only its name, and its old directory is gone."""
+    def is_moved_ignored_file(self, path: str, status: WorkTreeStatus) -> bool:
+        """A file that was also edited is recognized by its name, if tracked files moved with it."""
         root = self.git.root
         if get_file_identity(f"{root}/{path}") in self.ignored_identities:
             return True
-        old_paths = self.ignored_by_name.get(os.path.basename(path), [])
-        return any(not os.path.lexists(os.path.dirname(f"{root}/{old}")) for old in old_paths)
+        old_paths = self.ignored_by_name.get(os.path.basename(path), []) if status.deleted else []
+        return any(
+            not os.path.lexists(root / old_path) and has_parallel_move(old_path, path, status)
+            for old_path in old_paths
+        )
 
     def is_output_file(self, file: str) -> bool:
         if file.endswith(".jsonl") and self.session_file:
@@ -3655,11 +3734,11 @@ class WorkTree:
             or bool(re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20)))
         )
 
-    def list_moved_files(self, paths: list[str], deleted_objects: list[str]) -> list[str]:
+    def list_moved_files(self, paths: list[str], deleted_objects: set[str]) -> list[str]:
         """Return the `paths` that have the contents of a deleted tracked file."""
         if not paths or not deleted_objects:
             return []
-        sizes = set(self.git.read_object_sizes(*set(deleted_objects)).values()) - {"0"}
+        sizes = set(self.git.read_object_sizes(*deleted_objects).values()) - {"0"}
         files = {path: self.git.root / path for path in paths}
         paths = [path for path in paths if str(get_file_size(files[path])) in sizes]
         paths = [path for path in paths if files[path].is_file()]
@@ -3674,7 +3753,7 @@ class WorkTree:
             status.changes = {
                 path: code
                 for path, code in status.changes.items()
-                if code != UNTRACKED or self.omitted.isdisjoint([path, get_parent_name(path)])
+                if code != UNTRACKED or self.omitted.isdisjoint([path, get_parent_directory(path)])
             }
 
         remove_omitted_files()
@@ -3689,24 +3768,40 @@ class WorkTree:
             remove_omitted_files()
 
     def read_status(self) -> WorkTreeStatus:
+        """Return the status, with the exclusions applied."""
         git = self.git
-        status = self.last_status = git.read_status()
+        status = git.read_raw_status(self.prefix)
+        base_head = self.state.base.head or status.head
         committed: list[str] = []
         if not self.options.commit:
             self.omit_large_data(status)
-        elif commits := git.list_agent_commits(self.state.base.head or status.head, status.head):
+        elif commits := git.list_agent_commits(base_head, status.head):
             words = "show -z --no-show-signature --format= --name-only -M --diff-filter=A"
             committed = git.list_values(words, *commits)
+            for path, change in git.diff_trees(base_head, status.head).items():
+                if change.is_addition:
+                    status.added.add(path)
+                elif change.is_deletion:
+                    status.deleted[path] = change.old.split()[1]
         new_paths = set(committed)
         for path, code in status.changes.items():
             was_unstaged = code == "D." and os.path.lexists(git.root / path)  # `git rm --cached`.
             if code == UNTRACKED or "A" in code or was_unstaged:
                 new_paths.add(path)
-        for path in sorted(new_paths.difference(self.state.allowed_paths)):
-            if exclusion := self.find_exclusion(path):
+        status.added |= new_paths
+        self.apply_exclusions(status, new_paths, committed)
+        self.add_nested_repositories(status, new_paths)
+        return status
+
+    def apply_exclusions(
+        self, status: WorkTreeStatus, new_paths: set[str], committed: list[str]
+    ) -> None:
+        """`committed` has those of `new_paths` that are in the agent's commits."""
+        for path in sorted(new_paths.difference(self.state.allowed_paths, self.state.task_paths)):
+            if exclusion := self.find_exclusion(path, status):
                 status.excluded[path] = exclusion
         movable = [path for path in status.excluded if not re.search(GENERATED_PATH, path)]
-        for path in self.list_moved_files(movable, status.deleted_objects):
+        for path in self.list_moved_files(movable, set(status.deleted.values())):
             del status.excluded[path]
         for path in status.excluded:
             if "A" in status.changes.pop(path, "A.") or path in committed:
@@ -3714,16 +3809,18 @@ class WorkTree:
         status.committed_secrets = [
             path for path in committed if path in status.excluded and is_secret(path)
         ]
-        # git would commit a nested repository as a link with no content.
-        submodules = read_raw_text(git.root / ".gitmodules")
+
+    def add_nested_repositories(self, status: WorkTreeStatus, new_paths: set[str]) -> None:
+        """git would commit a nested repository as a link with no content."""
+        root = self.git.root
+        submodules = read_raw_text(root / ".gitmodules")
         for path in new_paths.difference(status.excluded):
-            if os.path.lexists(f"{git.root}/{path}/.git") and f"path = {path}\n" not in submodules:
+            if os.path.lexists(f"{root}/{path}/.git") and f"path = {path}\n" not in submodules:
                 status.repositories.append(path)
         for path in self.ignored.intersection(status.repositories):  # `resume` accepted it.
             status.repositories.remove(path)
             status.changes.pop(path, None)
             status.excluded[path] = Exclusion.REPOSITORY, path
-        return status
 
     def load_ignored_files(self) -> None:
         self.set_ignored_files(set(self.directory.read(IGNORED_FILE).split("\0")))
@@ -3736,10 +3833,10 @@ class WorkTree:
         for path in self.ignored:
             self.ignored_by_name.setdefault(os.path.basename(path), []).append(path)
 
-    def remember_ignored_files(self, status: WorkTreeStatus) -> None:
+    def record_ignored_files(self, status: WorkTreeStatus) -> None:
         """Keep them excluded, even if the agent changes `.gitignore` or moves them."""
         paths = {path for path in status.ignored if not re.search(GENERATED_PATH, path)}
-        paths.update(name for kind, name in status.excluded.values() if kind == Exclusion.IGNORED)
+        paths.update(name for kind, name in status.excluded.values() if kind in STORED_EXCLUSIONS)
         entries = self.ignored | paths
         for path in paths:
             file = f"{self.git.root}/{path}"
@@ -3750,54 +3847,72 @@ class WorkTree:
         self.directory.write(IGNORED_FILE, "\0".join(sorted(entries)))
 
     def protect_tree_from_gc(self, tree: str) -> None:
-        """The ref is shared, because a `git gc` in another work tree does not see private refs."""
-        self.git.run("update-ref", self.state.ref_prefix + tree, tree)
+        """Put `tree` into a reflog, which `git push --mirror` does not publish, unlike a ref."""
+        git = self.git
+        values = tree, git.empty_tree
+        stdin = "".join(f"start\nupdate {CHECKPOINT_REF} {value}\ncommit\n" for value in values)
+        # All loops in a repository share the ref, and so its lock.
+        git.run("-c core.filesRefLockTimeout=9000 update-ref --create-reflog --stdin", stdin=stdin)
 
-    def delete_refs(self) -> None:
-        """`git gc` still keeps the trees for two weeks. Release 3.0 used the second prefix."""
-        if self.state.ref_prefix:
-            refs = self.git.list_refs(self.state.ref_prefix, "refs/worktree/piloop/")
-            self.git.run("update-ref --stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
-
-    def create_checkpoint(self, is_protected: bool = True) -> Checkpoint:
-        status = self.read_status()
-        self.state.ref_prefix = self.state.ref_prefix or f"refs/piloop/{get_path_hash()}/"
+    def build_checkpoint(self, status: WorkTreeStatus) -> Checkpoint:
+        self.state.ref_prefix = CHECKPOINT_REF
         tree = self.git.write_tree(status)
-        if is_protected and tree != status.head:
-            self.protect_tree_from_gc(tree)
         stashes = list(self.git.list_stashes(status.branch))
         has_work = self.has_uncommitted_work(status)
         return Checkpoint(status.head, tree, has_work, stashes, status.staged_exclusions)
 
+    def save_checkpoint(self) -> Checkpoint:
+        status = self.read_status()
+        self.record_ignored_files(status)
+        checkpoint = self.build_checkpoint(status)
+        if checkpoint.tree != status.head:
+            self.protect_tree_from_gc(checkpoint.tree)
+        return checkpoint
+
+    def end_task(self, next_base: Checkpoint | None = None) -> None:
+        """Without `next_base`, `start_task` must precede the next task."""
+        self.state.base = next_base or Checkpoint()
+        self.state.task_paths = []
+
+    def start_task(self) -> None:
+        with self.tolerate_failure():
+            self.state.base = self.save_checkpoint()
+
     def has_uncommitted_work(self, status: WorkTreeStatus) -> bool:
         return not self.own_paths.issuperset(status.changes)
 
-    def list_changes(self, old: str, new: str) -> TreeChanges:
-        """Compare two trees, except for the plan."""
-        changes = self.git.diff_trees(old, new)
-        return {path: changes[path] for path in changes if path not in self.plan_paths}
+    def list_changes(self, old: str, new: str, is_global: bool = False) -> TreeChanges:
+        """Compare two trees, except for the plan, and only within `prefix` unless `is_global`."""
+        prefix = "" if is_global else self.prefix
+        return {
+            path: change
+            for path, change in self.git.diff_trees(old, new).items()
+            if path.startswith(prefix) and path not in self.plan_paths
+        }
 
     def list_lost_paths(
         self, before: Checkpoint, after: Checkpoint, was_discarded: bool
     ) -> list[str]:
         """Return the files whose uncommitted changes in `before` are missing from `after`."""
-        uncommitted = self.list_changes(before.head, before.tree)
+        # A discarding git command also reaches the files outside the loop's directory.
+        uncommitted = self.list_changes(before.head, before.tree, is_global=was_discarded)
         if not uncommitted:
             return []
-        changes = self.list_changes(before.tree, after.tree)
-        candidates = changes.keys() & uncommitted.keys()
+        changes = self.git.diff_trees(before.tree, after.tree)
         lost = set()
-        for path in candidates:
+        edited = []
+        for path in changes.keys() & uncommitted.keys():
             if changes[path].is_deletion:  # Or else it is now ignored, excluded or omitted.
                 file = self.git.root / path
                 if not file.is_file() and not file.is_symlink():
                     lost.add(path)
             elif changes[path].new == uncommitted[path].old:
                 lost.add(path)
-        if was_discarded and candidates:
+            elif not uncommitted[path].is_addition:  # git cannot revert a file that HEAD lacks.
+                edited.append(path)
+        if was_discarded and edited:
             from_head = self.git.count_changed_lines(before.head, after.tree)
             from_checkpoint = self.git.count_changed_lines(before.tree, after.tree)
-            edited = [path for path in candidates if not changes[path].is_deletion]
             lost.update(path for path in edited if from_head[path] < from_checkpoint[path])
         if lost:
             lost -= self.git.list_moved_paths(before.tree, after.tree)
@@ -3816,61 +3931,55 @@ class WorkTree:
             words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
         return Finding(format_items(paths), shlex.join(words))
 
-    def prepare_stash_restore(self, stashes: list[str]) -> Finding | None:
-        """Return None if the entries `stashes`, newest first, have no file but the plan."""
-        git = self.git
-        changes: TreeChanges = {}
-        for stash in reversed(stashes):
-            head, _, *untracked = git.run("rev-parse", f"{stash}^@").split()
-            changes |= self.list_changes(head, stash)
-            changes |= self.list_changes(git.empty_tree, "".join(untracked))
-        if not changes:
-            return None
-        names = format_items(map(git.list_stashes(self.last_status.branch).get, stashes))
-        files, command = self.prepare_restore(git.overlay_tree(stashes[0], changes), list(changes))
-        return Finding(f"{names} has {files}", command)
-
     def pause(self) -> None:
-        if not self.state.pause.tree:  # Otherwise the resume did not get that far.
-            self.state.pause = self.create_checkpoint()
+        if not self.state.pause.tree:  # Otherwise the resume failed before `resume` cleared it.
+            self.state.pause = self.save_checkpoint()
 
     def resume(self, has_open_task: bool, accepts_commits: bool) -> None:
+        """Accept what the user has staged, un-ignored or changed during the pause."""
+        state = self.state
+        trees = {state.base.head, state.base.tree, state.pause.tree, self.git.empty_tree} - {""}
+        if not has_open_task or "missing" in self.git.read_object_sizes(*trees).values():
+            self.end_task()
+        status = self.read_status()
+        ignored = set(status.ignored)
+        state.allowed_paths = [path for path in state.allowed_paths if not is_within(path, ignored)]
+        if state.pause.tree:
+            state.allowed_paths += set(status.staged_exclusions) - {*state.pause.staged_exclusions}
+        if accepts_commits:
+            self.ignored.update(status.repositories)
+        status = self.read_status()
+        self.ignored.clear()  # Only the paths that are still ignored or excluded remain.
+        self.record_ignored_files(status)
+        if state.pause.tree and state.base.tree:
+            self.add_pause_changes(self.save_checkpoint(), accepts_commits)
+        state.pause = Checkpoint()
+
+    def add_pause_changes(self, now: Checkpoint, accepts_commits: bool) -> None:
         """Add the changes made during the pause to the base, so that they are not the task's."""
         git = self.git
         base, pause = self.state.base, self.state.pause
-        trees = filter(None, [base.head, base.tree, pause.tree, git.empty_tree])
-        if not has_open_task or "missing" in git.read_object_sizes(*set(trees)).values():
-            base = self.state.base = Checkpoint()
-        if pause.tree:
-            status = self.read_status()
-            self.state.allowed_paths += set(status.staged_exclusions) - {*pause.staged_exclusions}
-            if accepts_commits:
-                self.ignored.update(status.repositories)
-        if pause.tree and base.tree:
-            now = self.create_checkpoint()
-            self.remember_ignored_files(self.last_status)
-            old_head = base.head if accepts_commits else pause.head
-            edits = git.diff_trees(pause.tree, now.tree)
-            # A rollback could not separate two edits of one file, so it backs up both.
-            shared = git.diff_trees(base.tree, pause.tree) if self.options.commit else {}
-            changes = {path: edits[path] for path in edits if path not in shared}
-            base.tree = git.overlay_tree(base.tree, git.diff_trees(old_head, now.head) | changes)
-            self.protect_tree_from_gc(base.tree)
-            base.has_uncommitted_work = now.has_uncommitted_work
-            base.stashes += set(now.stashes) - set(pause.stashes)
-            was_rewritten = old_head != now.head and git.list_commits(now.head, base.head, "-1")
-            if old_head == base.head or was_rewritten:
-                base.head = now.head
-        self.state.pause = Checkpoint()
+        old_head = base.head if accepts_commits else pause.head
+        edits = git.diff_trees(pause.tree, now.tree)
+        # A rollback could not separate two edits of one file, so it backs up both.
+        shared = git.diff_trees(base.tree, pause.tree) if self.options.commit else {}
+        changes = {path: edits[path] for path in edits if path not in shared}
+        base.tree = git.overlay_tree(base.tree, git.diff_trees(old_head, now.head) | changes)
+        self.protect_tree_from_gc(base.tree)
+        base.has_uncommitted_work = now.has_uncommitted_work
+        base.stashes += set(now.stashes) - set(pause.stashes)
+        was_rewritten = old_head != now.head and git.list_commits(now.head, base.head, "-1")
+        if old_head == base.head or was_rewritten:
+            base.head = now.head
 
 
 class Committer:
     """Without `--commit`, nothing is committed or rolled back. See `GitCommitter`."""
 
-    def validate(self, is_new: bool) -> None:
+    def validate(self, was_paused: bool) -> None:
         pass
 
-    def get_agent_environment(self) -> dict[str, str]:
+    def prepare_run(self) -> Environment:
         return {}
 
     def require_index_unlocked(self) -> None:
@@ -3907,14 +4016,14 @@ class Committer:
         return []
 
 
-def add_git_setting(key: str, value: str) -> dict[str, str]:
-    """Return the variables that add a setting to those in piloop's environment."""
-    index = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
-    return {
-        "GIT_CONFIG_COUNT": str(index + 1),
-        f"GIT_CONFIG_KEY_{index}": key,
-        f"GIT_CONFIG_VALUE_{index}": value,
-    }
+def build_git_environment(settings: dict[str, str]) -> dict[str, str]:
+    """Return the variables that add `settings` to those in piloop's environment."""
+    count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    variables = {"GIT_CONFIG_COUNT": str(count + len(settings))}
+    for index, key in enumerate(settings, count):
+        variables[f"GIT_CONFIG_KEY_{index}"] = key
+        variables[f"GIT_CONFIG_VALUE_{index}"] = settings[key]
+    return variables
 
 
 def require_no_overwrite(git: GitRepository, changes: TreeChanges) -> None:
@@ -3943,15 +4052,14 @@ class GitCommitter(Committer):
         self.state = state
         self.save = save
 
-    def validate(self, is_new: bool) -> None:
-        """Raise unless git can commit, and a new loop's first commit would contain only work."""
+    def validate(self, was_paused: bool) -> None:
+        """Raise unless git can commit, and the first commit would contain only work."""
         git = self.git
-        if not try_lock(os.open(git.directory, os.O_RDONLY)):
-            raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
         self.create_commit(git.empty_tree, git.empty_tree, "Test the identity and the key", True)
-        if not is_new:
+        if was_paused:
             return
-        self.require_index_unlocked()
+        self.tree.end_task()  # The user may have rewritten the commits of a completed plan.
+        self.state.accepted_commit = ""
         self.tree.state.allowed_paths = self.tree.read_status().staged_exclusions
         status = self.tree.read_status()
         self.state.branch = status.branch
@@ -3970,18 +4078,38 @@ class GitCommitter(Committer):
             )
 
     @cached_property
-    def agent_name(self) -> str:
-        return self.git.run("var GIT_COMMITTER_IDENT").rpartition(" <")[0] + COMMITTER_SUFFIX
+    def identity(self) -> str:
+        """The user as a committer: "NAME <EMAIL>"."""
+        return self.git.run("var GIT_COMMITTER_IDENT").rsplit(" ", 2)[0]
 
-    def get_agent_environment(self) -> dict[str, str]:
-        """Mark the agent's commits, but not those in a repository that a test creates."""
-        file = str(self.git.directory / "piloop.gitconfig")
-        self.git.run("config --file", file, "committer.name", self.agent_name)
-        if name := os.environ.pop("GIT_COMMITTER_NAME", ""):  # It would override the file.
-            os.environ.update(add_git_setting("committer.name", name))
-        return add_git_setting(
-            f"includeIf.gitdir:{glob.escape(str(self.git.directory))}.path", file
+    @property
+    def agent_name(self) -> str:
+        return self.identity.rpartition(" <")[0] + COMMITTER_SUFFIX
+
+    @cached_property
+    def implicit_key(self) -> str:
+        """The key id that git derives from the committer's name, or "" if it does not."""
+        uses_ssh = self.git.run("config --default= gpg.format") == "ssh"
+        return (
+            "" if uses_ssh or self.git.run("config --default= user.signingKey") else self.identity
         )
+
+    def prepare_run(self) -> Environment:
+        """Lock the work tree, and return the variables that mark the agent's commits."""
+        git = self.git
+        if not try_lock(os.open(git.directory, os.O_RDONLY)):
+            raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
+        file = git.directory / "piloop.gitconfig"
+        file.unlink(missing_ok=True)
+        git.run("config --file", str(file), "committer.name", self.agent_name)
+        if self.implicit_key:
+            git.run("config --file", str(file), "user.signingKey", self.implicit_key)
+        settings = {}
+        if name := os.environ.get("GIT_COMMITTER_NAME"):  # The variable would override the file.
+            settings["committer.name"] = name
+        # The file does not apply to a repository that a test creates.
+        settings[f"includeIf.gitdir:{glob.escape(str(git.directory))}.path"] = str(file)
+        return {"GIT_COMMITTER_NAME": None, **build_git_environment(settings)}
 
     def create_commit(self, tree: str, parent: str, message: str, may_sign: bool = False) -> str:
         """Create a commit without hooks. It counts as the agent's, also after a crash."""
@@ -3991,7 +4119,7 @@ class GitCommitter(Committer):
             arguments += ["-p", parent]
         # `commit-tree` ignores commit.gpgsign.
         if may_sign and git.run("config --bool --default=no commit.gpgsign") == "true":
-            arguments.append("-S")
+            arguments.append(f"-S{self.implicit_key}")
         return run_git(arguments, message, GIT_COMMITTER_NAME=self.agent_name)
 
     def find_held_lock(self) -> str:
@@ -4059,12 +4187,13 @@ class GitCommitter(Committer):
             if problem := self.find_unsafe_git_state(status):
                 raise IterationError(Outcome.REJECTED, "git cannot commit", problem)
             self.log_status(status, record)
-            if self.options.goal and not status.changes and not status.staged_exclusions:
-                return self.accept_commit(record, status.head)
+            self.tree.record_ignored_files(status)
             staged_tree = git.stage_changes(status)
+            if not git.diff_trees(status.head, staged_tree) and not self.needs_hook(status.head):
+                return self.accept_commit(record, status.head)
             result = run_command(command, lambda: self.options.iteration_timeout, message)
             if not result.has_failed:
-                return self.accept_commit(record, git.run("rev-parse HEAD"))
+                return self.accept_commit(record, git.read_head())
             if wait_for_index_lock(result.output):
                 continue
             log_lines("output", get_tail(result.output))
@@ -4080,11 +4209,18 @@ class GitCommitter(Committer):
         summary = "git commit failed, but not because of the changes. Can git sign?"
         raise LoopExit(Status.BLOCKED, summary, f"git commit {result}; the log has its output.")
 
+    def needs_hook(self, head: str) -> bool:
+        """Return whether a `pre-commit` hook must check what the agent has committed itself."""
+        if self.options.goal or head == self.tree.state.base.head:
+            return False
+        hook = self.git.run("rev-parse --git-path hooks/pre-commit")
+        return os.access(self.git.root / hook, os.X_OK)
+
     def recover_commit(self, record: IterationRecord) -> bool:
         """Return whether the work was committed, even if git was interrupted afterwards."""
         if record.commit_parent and not record.commit:
             start = render_commit_message(record.summary).partition("\n")[0][:40]
-            head = self.git.read_status().head
+            head = self.git.read_head()
             commits = self.git.list_commits(record.commit_parent, head, "-F", f"--grep={start}")
             if commits:
                 self.accept_commit(record, list(commits)[-1])
@@ -4092,7 +4228,7 @@ class GitCommitter(Committer):
 
     def accept_commit(self, record: IterationRecord, commit: str) -> None:
         base = self.tree.state.base
-        if commit == base.head:  # An iteration of a goal has changed nothing.
+        if commit == base.head:  # The work has changed nothing.
             return
         record.commit = self.state.accepted_commit = commit
         paths = self.tree.list_changes(base.head, commit)
@@ -4104,20 +4240,20 @@ class GitCommitter(Committer):
 
     def unstage_plan(self) -> None:
         """Remove a done marker from the index, where the agent or a failed commit may leave it."""
-        changes = self.git.read_status().changes
+        changes = self.git.read_raw_status().changes
         paths = [path for path in self.tree.plan_paths if changes.get(path, ".")[0] not in ".?"]
         if paths and not self.find_held_lock():
             self.git.run("reset -q --", *paths)
 
     def create_backup(self, changes: TreeChanges, parent: str, title: str) -> str:
         git = self.git
-        refs = git.list_refs("refs/heads/")
+        branches = git.list_branches()
         # A ref cannot also be a directory.
-        prefix = "piloop-backup" if "refs/heads/piloop" in refs else "piloop"
+        prefix = "piloop-backup" if "piloop" in branches else "piloop"
         words = re.findall("[a-z0-9]+", title.lower())
         name = f"{prefix}/{'-'.join(words[:6])[:40] or 'task'}"
-        names = [name, *(f"{name}-{number + 2}" for number in range(len(refs)))]
-        branch = next(item for item in names if f"refs/heads/{item}" not in refs)
+        names = [name, *(f"{name}-{number + 2}" for number in range(len(branches)))]
+        branch = next(item for item in names if item not in branches)
         message = render_commit_message(f"Backup: {title}")
         commit = self.create_commit(git.overlay_tree(parent, changes), parent, message)
         git.run("update-ref", f"refs/heads/{branch}", commit, "")
@@ -4133,10 +4269,10 @@ class GitCommitter(Committer):
         """
         git = self.git
         status = self.tree.read_status()
-        self.tree.remember_ignored_files(status)  # The rollback may remove a rule of `.gitignore`.
+        self.tree.record_ignored_files(status)  # The rollback may remove a rule of `.gitignore`.
         self.log_status(status, record)
         current = git.stage_changes(status)
-        head = git.read_status().head  # After `current`, which may have the user's newest commit.
+        head = git.read_head()  # After `current`, which may have the user's newest commit.
         tip = base.head if all(git.list_commits(base.head, head, "--no-merges").values()) else head
         target = git.overlay_tree(base.tree, git.diff_trees(base.head, tip))
         reverse = self.tree.list_changes(current, target)
@@ -4178,7 +4314,7 @@ class GitCommitter(Committer):
         self.require_safe_state()
         tip, paths = self.restore_tree(base, record)
         remaining = [f"still changed: {path}" for path in paths]
-        head = git.read_status().head
+        head = git.read_head()
         commits = git.list_commits(base.head, head, "--no-merges")
         if not all(commits.values()):  # Including one that the user has just made.
             tip = head
@@ -4204,11 +4340,11 @@ class GitCommitter(Committer):
         return self.state.start_commit if self.options.goal else base.head
 
     def list_backups(self) -> list[str]:
-        refs = self.git.list_refs("refs/heads/")
+        branches = self.git.list_branches()
         return [
             f"{branch} has {format_items(files)}"
             for branch, files in self.state.backups.items()
-            if f"refs/heads/{branch}" in refs
+            if branch in branches
         ]
 
     def list_final_warnings(self) -> list[str]:
@@ -4220,7 +4356,7 @@ class GitCommitter(Committer):
             if kind not in UNREPORTED_EXCLUSIONS and name not in self.tree.state.allowed_paths
         ]
         warnings = [add_label("not committed: ", format_items(excluded))]
-        head = git.read_status().head
+        head = git.read_head()
         if commits := git.list_agent_commits(state.accepted_commit or head, head):
             described = format_items(git.describe_commits(commits), "; ")
             warnings.append(f"the branch has unverified commits of the agent: {described}")
@@ -4353,6 +4489,10 @@ FALLBACK_AFTER_SECONDS = 60
 UNPARSED_EVENTS = b'{"type":"message_update"', b'{"type":"tool_execution_update"'
 DIALOG_METHODS = "select", "confirm", "input", "editor"
 OTHER_TOOL_NAME = r"(?<![^,\s])(?![+-]?loop_decision\b)[^,\s]+"
+CAT_REDIRECTION = r"""(?x)
+    \bcat \s* (?: <<-? \s* [^\s>]+ \s* )? >>? \s*               # With any here-document.
+    (?P<quote> ["']? ) (?P<path> .+? ) (?P=quote) (?! [^\s;<&|)] )
+"""
 REMINDER = "piloop has no valid decision. Finish the work, then call the loop_decision tool."
 RETRY_MESSAGE = "The model provider was unavailable. Continue where you stopped."
 
@@ -4396,7 +4536,7 @@ class PiClient:
         self.options = options
         self.role = role
         self.arguments = build_pi_arguments(options)
-        self.environment: dict[str, str] = {}
+        self.environment: Environment = {}
         self.agent_tag = f"{reactor.run_tag}{role}-agent-"
         self.on_event: Callable[[Json], Json | None] = lambda _event: None
         self.child: ChildProcess | None = None
@@ -4406,8 +4546,6 @@ class PiClient:
         self.default_model = Model()  # The one that pi starts with.
         self.model = Model()  # The one that the session uses.
         self.session: Json = {}  # What the extension reported when the session started.
-        self.is_session_used = False
-        self.session_request = 0  # The id of a pending `new_session`.
 
     @property
     def is_running(self) -> bool:
@@ -4445,7 +4583,6 @@ class PiClient:
             if value:
                 arguments += [flag, value]
         self.session = {}
-        self.session_request = 0
         try:
             command = [*map(os.path.expanduser, shlex.split(self.options.pi_bin)), *arguments]
             on_stdout = partial(self.read_records, bytearray())
@@ -4502,30 +4639,17 @@ class PiClient:
     def request(self, command: str, **arguments: str) -> Json:
         return self.wait_for_response(self.send(command, **arguments))
 
-    def request_new_session(self) -> None:
-        """Let pi create the next session while piloop does other work."""
-        if self.is_session_used and self.is_running and not self.session_request:
-            self.directory.flush()  # pi reloads the extension, which the agent may have deleted.
-            self.session_request = self.send("new_session")
-
-    def wait_for_session(self) -> None:
-        if self.session_request and self.is_running:
-            self.wait_for_response(self.session_request, min_timeout=10)
-        self.session_request = 0
-        self.responses.clear()
-
     def open_new_session(self, name: str) -> None:
-        self.request_new_session()
-        self.wait_for_session()
-        if not self.is_running or self.is_session_used:  # An extension can veto `new_session`.
+        """pi reads AGENTS.md at this point, so a check or a rollback must have finished."""
+        self.directory.flush()  # pi reloads the extension, which the agent may have deleted.
+        response = {}
+        if self.is_running:
+            response = self.wait_for_response(self.send("new_session"), min_timeout=10)
+        if response.get("data") != {"cancelled": False}:  # An extension can veto `new_session`.
             self.start()
         self.send("set_session_name", name=shorten_text(name, 100))
 
     def continue_session(self, file: str) -> None:
-        """Return to the session `file`, also if `request_new_session` has left it."""
-        self.wait_for_session()
-        if self.is_running and file not in ("", self.session_file):
-            self.wait_for_response(self.send("switch_session", sessionPath=file), min_timeout=10)
         if not self.is_running or file not in ("", self.session_file):
             self.start(file)
 
@@ -4563,7 +4687,6 @@ class PiClient:
             case {"statusKey": "piloop-session", "statusText": text}:
                 self.session = json.loads(text)
                 self.model = Model(*self.session["model"])
-                self.is_session_used = False
             case {"statusKey": "piloop", "statusText": text}:
                 self.on_event(json.loads(text))
             case {"method": method} if method in DIALOG_METHODS:
@@ -4698,8 +4821,10 @@ class AgentRun:
 
     def begin_call(self, call_id: str, name: str, arguments: Json) -> Json:
         call = describe_tool_call(name, arguments)
-        if name == "write" and not os.path.lexists(arguments["path"]):
-            self.record.created_paths.append(arguments["path"])
+        paths = [path for _, path in re.findall(CAT_REDIRECTION, call)]
+        if name == "write":
+            paths = [str(arguments.get("path"))]
+        self.record.created_paths += [path for path in paths if not os.path.lexists(path)]
         # Without a checkpoint nothing is compared, so the empty id may match any source.
         other_commands = call.replace(f"restore --source={self.prompt.checkpoint[:12]}", "")
         if re.search(GIT_DISCARD_COMMAND, other_commands):
@@ -4865,7 +4990,7 @@ class AgentRunner:
         """Return the agent's decision, or raise IterationError or LoopExit with pi idle."""
         client = self.client
         client.on_event = run.handle_event
-        client.is_session_used = True
+        client.responses.clear()  # Nothing waits for these.
         run.started_at = reactor.update_clock()
         models = self.selector.list_models(client.default_model, is_escalated)
         self.switch_model(run, models[0], self.selector.choose_model(models))
@@ -5071,22 +5196,20 @@ def has_discarded(attempts: Records) -> bool:
     return has_stash or any(record.ran_git_discard for record in attempts)
 
 
-def list_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) -> Observations:
-    """Return what the `attempts` at a task lost or stashed, up to the checkpoint `now`."""
+def record_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) -> None:
+    """Store in the last of `attempts` what they lost or stashed, up to the checkpoint `now`."""
     base = tree.state.base
-    stashes = [stash for stash in now.stashes if stash not in base.stashes]
-    observations = {}
-    if base.tree and (finding := tree.prepare_stash_restore(stashes)):
-        observations[Observation.STASH] = finding
-    was_discarded = bool(observations) or any(record.ran_git_discard for record in attempts)
-    if lost := tree.list_lost_paths(base, now, was_discarded):
+    observations = attempts[-1].observations
+    observations.pop(Observation.LOSS, None)
+    if base.tree and (stashes := [stash for stash in now.stashes if stash not in base.stashes]):
+        names = map(tree.git.list_stashes().get, stashes)
+        observations[Observation.STASH] = Finding(format_items(names))
+    if lost := tree.list_lost_paths(base, now, has_discarded(attempts)):
         observations[Observation.LOSS] = tree.prepare_restore(base.tree, lost)
-    return observations
 
 
-def list_ignored_creations(tree: WorkTree, attempts: Records) -> list[str]:
-    """Return the files that the agent created with `write`, and that git ignores."""
-    ignored = set(tree.last_status.ignored)
+def list_ignored_creations(tree: WorkTree, attempts: Records, ignored: set[str]) -> list[str]:
+    """Return the files within `ignored` that the agent created in `attempts`."""
     files = filter(os.path.exists, {*record.created_paths for record in attempts})
     return sorted(
         path for path in map(tree.git.get_relative_path, files) if is_within(path, ignored)
@@ -5187,8 +5310,7 @@ class Reviewer:
                 failure = error
                 log("error", f"review: {describe_reason(error)}")
             finally:
-                terminate_processes(self.client.agent_tag)
-                self.client.request_new_session()  # This also ends the cost of a warm cache.
+                self.client.close()  # An idle pi would pay to keep the prompt cache warm.
         summary = "The review gave no decision three times."
         raise LoopExit(Status.PROTOCOL_ERROR, summary, describe_failure(failure), failure.origin)
 
@@ -5232,7 +5354,7 @@ def list_next_lines(state: LoopState) -> list[tuple[str, str]]:
 
 def read_template(options: Options) -> tuple[str, str]:
     """Return the name and the text of the prompt template."""
-    path = options.prompt or DEFAULT_PROMPT_FILE
+    path = get_prompt_path(options)
     if not options.prompt and not os.path.lexists(path):
         return "built-in", PLAN_TEMPLATE
     template = sanitize_text(read_text(path)).removeprefix("\ufeff")
@@ -5287,7 +5409,8 @@ class Loop(ABC):
             self.committer = GitCommitter(self.tree, state.commits, store.save)
         self.first_index = len(store.records)  # Of the records since the start or resume.
         self.attempts = list_open_attempts(store.records)  # At the current task.
-        self.completion = Checkpoint()  # Of the current iteration's `complete`.
+        self.was_paused = not store.is_new and not state.has_ended
+        self.prompt_file_text = read_raw_text(get_prompt_path(options), MAX_TEXT_BYTES)
         self.error_count = 0
         self.on_running: Callable[[], None] = lambda: None
 
@@ -5304,8 +5427,11 @@ class Loop(ABC):
         """Run iterations until LoopExit."""
 
     @abstractmethod
-    def finalize_iteration(self) -> None:
-        """Bring the last record and the files into a consistent state. Idempotent."""
+    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
+        """Bring the last record and the files into a consistent state. Idempotent.
+
+        `completion` is the checkpoint of the iteration's `complete`.
+        """
 
     def find_idle_exit(self) -> LoopExit | None:
         """Return the exit of a loop that has nothing to run."""
@@ -5314,21 +5440,23 @@ class Loop(ABC):
     def prepare_iteration(self) -> None:
         """Raise unless an iteration may start, and take a checkpoint if the task has none."""
         self.controller.require_next_iteration()
-        if not self.state.work_tree.base.tree:
-            self.start_task()
+        self.ensure_base_checkpoint()
 
-    def start_task(self) -> None:
-        self.committer.require_safe_state()
-        with self.tree.tolerate_failure():
-            self.state.work_tree.base = self.tree.create_checkpoint()
-            self.tree.remember_ignored_files(self.tree.last_status)
+    def ensure_base_checkpoint(self) -> None:
+        if not self.state.work_tree.base.tree:
+            self.committer.require_safe_state()
+            self.tree.start_task()
+
+    def list_recent_attempts(self) -> Records:
+        """Return the attempts at the current task since the start or resume."""
+        recent = self.store.records[self.first_index :]
+        return [record for record in self.attempts if record in recent]
 
     @contextmanager
     def record_iteration(self, record: IterationRecord, title: str) -> Iterator[None]:
         """Count `record`, and store in it the IterationError that ends the body, if any."""
         self.store.add_record(record)
         self.attempts.append(record)
-        self.completion = Checkpoint()
         log("task", f"#{self.state.totals.iterations} {title}")
         tree = self.state.work_tree.base.tree
         if tree and len(self.attempts) == 1 and not self.options.commit:
@@ -5370,17 +5498,31 @@ class Loop(ABC):
         if decision.kind != DecisionKind.COMPLETE:
             log(decision.kind, shorten_text(decision.summary))
 
-    def confirm_completion(self, attempts: Records) -> None:
-        """Take a checkpoint, and raise if there is an observation that the agent was not told."""
+    def inspect_completion(self, attempts: Records) -> Checkpoint:
+        """Record the observations of the work tree, and return its checkpoint."""
         tree = self.tree
-        observations = self.record.observations
+        completion = Checkpoint()
         with tree.tolerate_failure():
-            # Without --commit, it may become the next task's base.
-            self.completion = tree.create_checkpoint(is_protected=not self.options.commit)
-            observations |= list_git_observations(tree, self.completion, self.attempts)
-        if self.options.commit and (paths := list_ignored_creations(tree, attempts)):
-            observations[Observation.IGNORED] = Finding(format_items(paths))
-            tree.state.allowed_paths += [path for path in paths if not is_secret(path)]
+            if self.options.commit:  # The agent may still un-ignore its new files.
+                status = tree.read_status()
+                completion = tree.build_checkpoint(status)
+                self.inspect_created_files(attempts, set(status.ignored))
+            else:
+                completion = tree.save_checkpoint()
+            record_git_observations(tree, completion, self.attempts)
+        return completion
+
+    def inspect_created_files(self, attempts: Records, ignored: set[str]) -> None:
+        """Record the agent's new files within `ignored`, and allow it to un-ignore them."""
+        tree = self.tree
+        if paths := list_ignored_creations(tree, attempts, ignored):
+            self.record.observations[Observation.IGNORED] = Finding(format_items(paths))
+        # During a pause, the user may have written a secret into a file that was ignored then.
+        paths += list_ignored_creations(tree, self.list_recent_attempts(), tree.ignored)
+        tree.state.task_paths += [path for path in paths if not is_secret(path)]
+
+    def require_confirmation(self, attempts: Records) -> None:
+        """Raise if there is an observation that the agent has not been sent."""
         if new := get_new_observations(attempts):
             reason = "; ".join(map(describe_observation, new))
             detail = join_nonempty("; ", *(finding.facts for finding in new.values()))
@@ -5399,8 +5541,9 @@ class Loop(ABC):
         before = after = Checkpoint()
         diff_command = ""
         with tree.tolerate_failure():
-            before = tree.create_checkpoint()
+            before = tree.save_checkpoint()
             diff_command = f"git diff {self.committer.get_diff_base(tree.state.base)} {before.tree}"
+            diff_command += " -- ." if tree.prefix else ""
         self.committer.begin_review(before)
         self.store.advance_phase(Phase.REVIEWING)
         task = join_paragraphs(work.text, render_user_notes(self.store.records, []))
@@ -5409,7 +5552,7 @@ class Loop(ABC):
         self.committer.roll_back_review(record)
         loss = ""
         with tree.tolerate_failure():
-            after = tree.create_checkpoint()
+            after = tree.save_checkpoint()
             if lost := tree.list_lost_paths(before, after, record.ran_git_discard):
                 loss = f"Restore what the reviewer lost: {tree.prepare_restore(before.tree, lost)}"
         if decision.kind != DecisionKind.COMPLETE:
@@ -5422,8 +5565,8 @@ class Loop(ABC):
         if not before.tree or tree.list_changes(before.tree, after.tree):
             self.checker.require_pass(record.task)
 
-    def begin_acceptance(self) -> None:
-        self.record.commit_parent = self.tree.last_status.head
+    def begin_acceptance(self, head: str) -> None:
+        self.record.commit_parent = head
         self.store.advance_phase(Phase.ACCEPTING)
 
     def recover_acceptance(self) -> bool:
@@ -5440,28 +5583,32 @@ class Loop(ABC):
         self.record.outcome = Outcome.COMPLETED
         self.record.reason = self.record.detail = self.record.output = ""
 
-    def record_changes(self) -> None:
+    def record_changes(self, completion: Checkpoint | None) -> None:
         """Store what the task has changed or lost so far. Accepted work becomes the next base."""
         tree = self.tree
         record = self.record
-        options = self.options
         base = tree.state.base
         is_accepted = record.outcome == Outcome.COMPLETED or record.commit
-        now = self.completion
+        now = Checkpoint()
         with tree.tolerate_failure():
-            if record.commit and now.tree:
-                now = Checkpoint(record.commit, record.commit, stashes=now.stashes)
-            elif options.check or options.review or options.commit or not now.tree:
-                now = tree.create_checkpoint()
+            now = self.create_final_checkpoint(completion)
             record.files = list(tree.list_changes(base.tree, now.tree))
-            record.observations.pop(Observation.LOSS, None)
-            record.observations |= list_git_observations(tree, now, self.attempts)
-            if record.outcome != Outcome.UNCONFIRMED:  # The agent may un-ignore its new files.
-                tree.remember_ignored_files(tree.last_status)
+            record_git_observations(tree, now, self.attempts)
             if is_accepted and (tests := list_deleted_tests(tree, base.tree, now.tree)):
                 record.warnings.append(f"deleted a test file: {format_items(tests)}")
         if is_accepted:
-            tree.state.base = now
+            tree.end_task(now)
+
+    def create_final_checkpoint(self, completion: Checkpoint | None) -> Checkpoint:
+        """Return the work tree at the end of the iteration, reusing `completion` if it can."""
+        record = self.record
+        options = self.options
+        if completion and record.commit:
+            return Checkpoint(record.commit, record.commit, stashes=completion.stashes)
+        has_verifier = options.check or options.review or options.commit
+        if completion and (record.outcome == Outcome.UNCONFIRMED or not has_verifier):
+            return completion
+        return self.tree.save_checkpoint()
 
     def close_task(self) -> None:
         """End the task. If its git command lost earlier work, the user must decide."""
@@ -5665,19 +5812,20 @@ class PlanLoop(Loop):
             record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
         message = self.prepare_prompt(record.retry, plan, task)
         self.tracker.begin_iteration(plan, record)
+        completion = None
         with self.record_iteration(record, self.describe_iteration(record)):
             self.run_agent(message)
             if record.decision == DecisionKind.COMPLETE:
                 self.observe_wording()
-                self.confirm_completion(self.attempts)
+                completion = self.inspect_completion(self.attempts)
+                self.require_confirmation(self.attempts)
                 self.verify_work(self.describe_work(plan, task), [*attempts, record])
-                self.accept_completion()
-        self.finalize_iteration()
+                self.accept_completion(completion.head)
+        self.finalize_iteration(completion)
         self.wait_after_iteration(lambda: min(record.delay_seconds, self.options.iteration_timeout))
 
     def choose_retry(self) -> Retry:
-        recent = self.store.records[self.first_index :]
-        run_count = sum(record in recent for record in self.attempts)
+        run_count = len(self.list_recent_attempts())
         has_session = self.client.is_running and run_count > 0 and self.attempts[-1] is self.record
         return choose_retry(self.attempts, run_count, self.options, has_session)
 
@@ -5722,19 +5870,15 @@ class PlanLoop(Loop):
 
     def run_agent(self, message: str) -> None:
         record = self.record
-        client = self.client
         run = AgentRun(self.controller, record, self.prompt)
         if record.retry in SAME_SESSION_RETRIES:
             run.has_worked = bool(self.last_run and self.last_run.has_worked)
-            client.continue_session(record.session if client.session_file else "")
         else:
             run.sent_notes = [note for note in self.state.pending_notes if note in message]
-            client.open_new_session(record.task)
+            self.client.open_new_session(record.task)
         self.last_run = run
         escalated = is_escalated(self.attempts)
         decision = self.runner.run_prompt(run, message, escalated, self.infer_decision)
-        if client.session_file:  # Without a file, a repair could not return to this session.
-            client.request_new_session()
         if decision.kind != DecisionKind.BLOCK:
             decision = self.tracker.guard.find_agent_block() or decision
         self.record_decision(decision)
@@ -5761,7 +5905,7 @@ class PlanLoop(Loop):
         if self.is_reworded(self.tracker.reopen_claims()):
             self.record.observations[Observation.WORDING] = Finding()
 
-    def accept_completion(self) -> None:
+    def accept_completion(self, head: str) -> None:
         record = self.record
 
         def mark_done(plan: Plan) -> Plan:
@@ -5771,12 +5915,12 @@ class PlanLoop(Loop):
             return plan.replace_markers(record.checkbox_keys, "[x]", OPEN)
 
         self.tracker.reopen_claims()
-        self.begin_acceptance()
+        self.begin_acceptance(head)
         self.tracker.file.update(mark_done)
         self.committer.commit(record)
         self.record_completion()
 
-    def finalize_iteration(self) -> None:
+    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
         record = self.record
         tracker = self.tracker
         has_lost_tasks = False
@@ -5785,7 +5929,9 @@ class PlanLoop(Loop):
             try:
                 plan = tracker.restore_plan()
             except UsageError:
-                self.record_changes()  # Whatever deleted the plan may have deleted other files.
+                self.record_changes(
+                    completion
+                )  # Whatever deleted the plan may have deleted other files.
                 raise
             keys = record.checkbox_keys
             is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
@@ -5794,7 +5940,7 @@ class PlanLoop(Loop):
             else:
                 tracker.reopen_claims()
                 self.committer.unstage_plan()
-            self.record_changes()
+            self.record_changes(completion)
             has_lost_tasks = tracker.audit_plan()
             if not record.marker and self.choose_retry() == Retry.BLOCK:
                 record.marker = build_blocked_marker(record, len(self.attempts))
@@ -5838,7 +5984,7 @@ class PlanLoop(Loop):
             log("plan", f"the task was removed: {shorten_text(record.task)}")
         if not task or plan.get_task_state(task) != DONE:  # Otherwise the user has finished it.
             self.roll_back_task()
-        self.state.work_tree.base = Checkpoint()
+        self.tree.end_task()
         self.close_task()
         if record.marker:
             log("blocked", f"{shorten_text(record.task, 80)} {record.marker} | {usage}")
@@ -5848,8 +5994,7 @@ class PlanLoop(Loop):
         record = self.record
         if self.controller.immediate_exit:  # `stop` never rolls back.
             raise self.controller.immediate_exit
-        if not self.state.work_tree.base.tree:
-            self.start_task()
+        self.ensure_base_checkpoint()
         if remaining := self.committer.roll_back_task(record):
             self.state.pending_pauses[Cause.COMMITS] = remaining
         if self.options.commit:  # The rollback has restored whatever was lost.
@@ -5930,6 +6075,7 @@ class GoalLoop(Loop):
         text = render_goal_prompt(self.state, records, time.time())
         prompt = Prompt(Role.GOAL, text, checkpoint=self.state.work_tree.base.tree)
         record = IterationRecord(task=goal)
+        completion = None
         with self.record_iteration(record, shorten_text(goal)):
             self.client.continue_session(record.session)
             run = AgentRun(self.controller, record, prompt)
@@ -5937,14 +6083,15 @@ class GoalLoop(Loop):
             if record.decision == DecisionKind.COMPLETE:
                 if commands := format_items(find_processes(self.client.agent_tag).values(), "; "):
                     record.observations[Observation.PROCESSES] = Finding(commands)
-                self.confirm_completion(records)
+                completion = self.inspect_completion(records)
+                self.require_confirmation(records)
                 self.verify_work(Prompt(Role.REVIEW, goal), records)
-                self.begin_acceptance()
+                self.begin_acceptance(completion.head)
                 self.committer.commit(record)
                 self.record_completion()
             elif record.decision == DecisionKind.CONTINUE and self.options.commit:
                 self.commit_progress()
-        self.finalize_iteration()
+        self.finalize_iteration(completion)
 
     def commit_progress(self) -> None:
         status = self.tree.read_status()
@@ -5952,19 +6099,19 @@ class GoalLoop(Loop):
             return
         try:
             self.checker.require_pass(self.options.goal)
-            self.begin_acceptance()
+            self.begin_acceptance(status.head)
             self.committer.commit(self.record)
         except IterationError as error:
             if error.outcome == Outcome.REJECTED:
                 error.outcome = Outcome.CONTINUED  # The changes stay, and this is not a stall.
             raise
 
-    def finalize_iteration(self) -> None:
+    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
         record = self.record
         if record.is_active:
             if self.recover_acceptance() and record.decision == DecisionKind.COMPLETE:
                 self.record_completion()
-            self.record_changes()
+            self.record_changes(completion)
             self.store.advance_phase(Phase.FINALIZED)
         if record.phase == Phase.FINALIZED and (
             record.commit or record.outcome == Outcome.COMPLETED
@@ -6060,15 +6207,12 @@ def validate_loop(loop: Loop, previous_options: Options | None, needs_pi: bool) 
     validate_options(options)
     description, warnings = loop.validate_objective()
     parts = [description]
-    with reject_git_failure():
-        environment = loop.committer.get_agent_environment()
-    loop.client.environment = loop.reviewer.client.environment = environment
     if needs_pi:
         warnings += validate_models(loop)
         fallback = add_label(", fallback ", str(loop.selector.fallback or ""))
         parts += [f"{loop.state.model}{fallback}", f"pi {loop.client.session['version']}"]
     with reject_git_failure():
-        loop.committer.validate(loop.store.is_new)
+        loop.committer.validate(loop.was_paused)
     unset = [name for name in SAFEGUARD_OPTIONS if not getattr(options, name)]
     if previous_options and (dropped := list_enabled_flags(previous_options, unset)):
         warnings.append(f"the previous loop had {format_items(dropped)}; this new one does not")
@@ -6109,7 +6253,7 @@ def log_errors(options: Options) -> Iterator[None]:
 
 
 def list_restore_warnings(records: Records) -> list[str]:
-    """Return what each task had lost or stashed at its end, with the commands that restore it."""
+    """Return what each task had lost at its end, with the commands that restore it."""
     return [
         f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, finding.facts)}.'
         f" This restores them, and overwrites later edits:\n{finding.restore_command}"
@@ -6133,6 +6277,8 @@ def save_final_status(loop: Loop, exit: LoopExit) -> None:
         with log_errors(loop.options):
             store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
     warnings = list_restore_warnings(loop.store.records)
+    if loop.prompt_file_text and not os.path.exists(path := get_prompt_path(loop.options)):
+        warnings.append(f"{path} was deleted; a copy is in .piloop/{PROMPT_COPY_FILE}")
     backups = []
     with log_errors(loop.options):
         backups = loop.committer.list_backups()
@@ -6146,8 +6292,6 @@ def save_final_status(loop: Loop, exit: LoopExit) -> None:
         store.save()
         if state.has_ended:
             store.archive()
-            with loop.tree.tolerate_failure():
-                loop.tree.delete_refs()
 
 
 def run_attention_hook(state: LoopState) -> None:
@@ -6211,7 +6355,6 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
     store = loop.store
     # Cron may have started `run`, so only `resume` accepts what a pause asked the user to inspect.
     accepted_cause = state.exit.cause if arguments.command == "resume" else Cause.NONE
-    has_paused_loop = not store.is_new and not state.has_ended
     state.exit = LoopExit()
     state.log_offset = get_file_size(LOG_PATH)
     try:
@@ -6219,19 +6362,25 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
         loop.controller.start_serving()
         terminate_processes(get_directory_tag())
         idle_exit = loop.find_idle_exit()
-        if idle_exit and not has_paused_loop:
+        if idle_exit and not loop.was_paused:
             raise idle_exit
         needs_pi = not idle_exit or idle_exit.status != Status.COMPLETED
+        with reject_git_failure():
+            loop.client.environment = loop.reviewer.client.environment = (
+                loop.committer.prepare_run()
+            )
         validate_loop(loop, previous_options, needs_pi)
-        os.chmod(STATE_DIRECTORY, 0o700)
         store.activate()
+        os.chmod(STATE_DIRECTORY, 0o700)
+        if loop.prompt_file_text:  # With --commit, no checkpoint has an untracked prompt file.
+            store.directory.write(PROMPT_COPY_FILE, loop.prompt_file_text)
         recover_loop(loop, accepted_cause)
         loop.run(arguments.retry_blocked)
     except Exception as error:
         exit = convert_to_exit(error, loop.options)
         if not store.is_active:
             store.directory.write(STARTING_FILE, "")
-            if not has_paused_loop or exit.status != Status.STOPPED:
+            if not loop.was_paused or exit.status != Status.STOPPED:
                 raise
             store.activate()
         return finish_loop(loop, exit)
@@ -6239,6 +6388,7 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
 
 # === CLI ==========================================================================================
 
+NO_LOOP_HINT = "`run` starts one. If `git clean` has deleted .piloop, `resume` restores it."
 STARTER_PLAN = """\
 # Plan
 
@@ -6395,7 +6545,9 @@ def print_dry_run(store: StateStore, git: GitRepository) -> None:
     state = store.state
     tree = WorkTree(git, state.work_tree, state.options, store.directory)
     with suppress(GitError):
-        state.work_tree.base.has_uncommitted_work = tree.has_uncommitted_work(git.read_status())
+        state.work_tree.base.has_uncommitted_work = tree.has_uncommitted_work(
+            git.read_raw_status(tree.prefix)
+        )
     if state.options.goal:
         prompt = render_goal_prompt(state, store.records, time.time())
         notes = render_user_notes([], state.pending_notes)
@@ -6449,6 +6601,7 @@ def locate_state_directory(store: StateStore, git: GitRepository) -> None:
 def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
     """Yield the loop of `store`, and leave no process, nor a directory without a loop."""
     existed = os.path.exists(STATE_DIRECTORY)
+    store.load_archive()
     try:
         store.directory.flush()
     except OSError as error:
@@ -6457,10 +6610,11 @@ def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
     try:
         yield loop
     finally:
-        if not store.is_active:
-            loop.close_clients()
-            if not existed:
-                store.directory.remove()
+        loop.close_clients()
+        with suppress(OSError):
+            store.directory.flush()  # A check or a hook may have deleted `.piloop`.
+        if not store.is_active and not existed:
+            store.directory.remove()
         flush_output()
 
 
@@ -6492,6 +6646,8 @@ def handle_run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"A loop is running here. See `{get_program_command()} status`.")
     if not arguments.dry_run:
         locate_state_directory(store, git)
+        is_beside_loop = is_read_only and not try_lock(store.lock_descriptor, shared=True)
+        store.directory.handle_deleted_link(arguments.command == "resume" or is_beside_loop)
     if is_read_only:
         store.load_read_only()
     else:
@@ -6520,19 +6676,24 @@ def handle_run(arguments: argparse.Namespace) -> int:
 
 
 def load_existing_loop(includes_startup: bool = True) -> tuple[StateStore, bool]:
-    store = StateStore()
-    is_locked = store.load_read_only(includes_startup)
-    if store.is_new:
-        hint = "One is starting; try again." if is_locked else "`run` starts one."
-        raise UsageError(f"There is no loop in this directory. {hint}")
-    return store, is_locked
+    """Return the stored loop, and whether it has a process."""
+    for _ in range(100):
+        store = StateStore()
+        is_locked = store.load_read_only(includes_startup)
+        if not store.is_new:
+            return store, is_locked
+        if not is_locked:
+            raise UsageError(f"There is no loop in this directory. {NO_LOOP_HINT}")
+        time.sleep(0.1)  # The running loop recreates a deleted `.piloop`.
+    raise UsageError("The loop in this directory is starting or suspended. Try again later.")
 
 
 def follow_log(offset: int) -> int:
     while True:
         store, is_locked = load_existing_loop()
         with suppress(FileNotFoundError), open(LOG_PATH, "rb") as file:
-            file.seek(offset if offset <= get_file_size(LOG_PATH) else 0)  # The file is new.
+            is_new_file = offset > file.seek(0, os.SEEK_END)
+            file.seek(0 if is_new_file else offset)
             for line in file:
                 write_output(line.decode(errors="replace"))
             offset = file.tell()
@@ -6590,7 +6751,7 @@ def handle_control(arguments: argparse.Namespace) -> None:
         locate_state_directory(store, git)
         store.load()
         if store.is_new or store.state.has_ended:
-            raise UsageError("There is no active loop in this directory.")
+            raise UsageError(f"There is no active loop in this directory. {NO_LOOP_HINT}")
         store.load_records()
         with create_loop(store, git) as loop:
             store.activate()
