@@ -242,13 +242,14 @@ class UsageError(Exception):
 # Each start generates the methods of a dataclass, so the unused ones are disabled.
 @dataclass(eq=False, repr=False)
 class IterationError(Exception):
-    """Ends the current iteration. The fields are those of `IterationRecord`."""
+    """Ends the current iteration. `IterationRecord` describes the fields that it stores."""
 
     outcome: Outcome
     reason: str
     detail: str = ""
     output: str = ""
     origin: Origin = Origin.EXTENSION
+    is_logged: bool = False  # The output already states `reason`.
 
 
 @dataclass(eq=False, repr=False)
@@ -426,11 +427,13 @@ class IterationRecord(Usage):
     created_paths: list[str] = field(default_factory=list)  # With `write` or `cat > FILE`.
     observations: dict[Observation, Finding] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
+    model_switches: list[str] = field(default_factory=list)
     had_no_verifier: bool = False  # Neither a check nor a review was enabled.
     files: list[str] = field(default_factory=list)  # Changed since the task started.
     commit_parent: str = ""  # HEAD, from before a `git commit` that may have succeeded.
     commit: str = ""
     marker: str = ""  # The marker with which this loop blocked the task.
+    failure_path: str = ""  # The file with the last failure of an auto-blocked task.
     branch: str = ""  # The backup of the task's changes.
 
     @property
@@ -440,11 +443,11 @@ class IterationRecord(Usage):
 
 @dataclass(eq=False, repr=False)
 class CheckState:
-    """The results of `--check` with an empty `PILOOP_TASK`."""
+    """The results of `--check`."""
 
     command: str = ""
-    passed: bool = False  # At least once.
-    failure: str = ""  # Sent to the agent until a completion passes.
+    passed: bool = False  # At least once in this loop.
+    failure: str = ""  # From between tasks. It is sent to the agent until the check passes.
 
 
 @dataclass(eq=False, repr=False)
@@ -988,6 +991,11 @@ def diff_plans(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> PlanC
     return PlanChanges(list(closed), list(removed), [])
 
 
+def has_own_marker(checkbox: PlanNode, record: IterationRecord) -> bool:
+    """Return whether `checkbox` has the marker that `record` wrote. piloop reopens no other."""
+    return bool(record.marker) and f"[{checkbox.label}]".startswith(record.marker)
+
+
 # === Rendering ====================================================================================
 
 DECISION_TOOL = "loop_decision"
@@ -1011,7 +1019,7 @@ UNPRINTABLE = (
 MARKDOWN_SYNTAX = r"""(?xi)
       (?<!\S) (?P<code> \(? `[^`]+` [.,;:)]* ) (?!\S)
     | (?<!\S) (?P<link> \S*? (?: @\w | \#\d | :// | www\. ) \S* )  # GitHub ignores escapes here.
-    | [][<>`*~\\&$\#] | \b_ | _\b
+    | [][<>`*~\\&$\#] | (?<![^\W_])_ | _(?![^\W_])  # Not one underscore within a word.
 """
 BUILD_FILE = r"""(?x) (?:^|/) (?:
       (?:GNU)?[Mm]akefile | [Jj]ustfile | Rakefile | CMakeLists\.txt | meson\.build | pom\.xml
@@ -1486,9 +1494,10 @@ def list_next_commands(state: LoopState, program: str) -> list[str]:
         return [f"{program} status --follow"]
     words = [program, "resume", exit.resume_options]
     for status, name, used in state.list_reached_limits():
-        # The deadline keeps running during the pause, so it is extended by a day.
-        increase = UNIT_SECONDS["d"] if status == Status.DURATION_LIMIT else used
-        words.append(format_limit(name, used + increase))
+        limit = float(f"{2 * used:.2g}")  # Two significant digits.
+        if status == Status.DURATION_LIMIT:  # It keeps running in the pause, so a day is added.
+            limit = (used // 3600 + 24) * 3600
+        words.append(format_limit(name, limit))
     if state.is_detached:
         words.append("--detach")
     answers = [render_steer_command(program, prefix) for prefix in exit.answer_prefixes]
@@ -1522,7 +1531,7 @@ class TaskResult:
         self.text = text
         self.state = state
         self.records = records
-        self.blocked_checkbox = blocked[0] if blocked else None
+        self.blocked_checkboxes = blocked
         self.last = records[-1] if records else IterationRecord()
         self.summary = get_last_nonempty(record.summary for record in records)
         self.evidence = get_last_nonempty(record.evidence for record in records)
@@ -1532,13 +1541,11 @@ class TaskResult:
         if blocked and not self.is_question:
             self.summary = get_block_reason(blocked[0])
             self.evidence = get_last_nonempty(map(describe_failure, records))
-        # Only a marker that this loop wrote, and that the user has not changed, is reopened.
-        marker = self.last.marker
-        self.is_retryable = bool(blocked and marker) and f"[{blocked[0].label}]".startswith(marker)
-        # An answer names its task, because every task receives every note.
-        self.answer_prefix = f"{shorten_text(text, 100)}: "
-        if not self.last.key.is_unique:
-            self.answer_prefix = f"{self.last.key.scope.split(' > ')[-1]}, {self.answer_prefix}"
+        self.is_retryable = bool(blocked) and has_own_marker(blocked[0], self.last)
+        self.name = shorten_text(text, 100)  # An answer has it, because all tasks get each note.
+        if records and not self.last.key.is_unique:
+            self.name = f"{self.last.key.scope.split(' > ')[-1]}, {self.name}"
+        self.answer_prefix = f"{self.name}: "
         accepted = [item for item in records if item.commit or item.outcome == Outcome.COMPLETED]
         self.files = list(dict.fromkeys(*record.files for record in [*accepted, self.last]))
 
@@ -1563,8 +1570,9 @@ class TaskResult:
         if self.is_question:
             paragraphs.append(render_code_block("Question:", self.summary))
             paragraphs.append(render_code_block("Evidence:", self.evidence))
-        else:  # The evidence is the output of a check, which may contain secrets.
-            reason = join_nonempty("\n", self.summary, self.last.detail)
+        else:  # The output of a check and the agent's command lines may contain secrets.
+            file = add_label("Its last failure is in ", self.last.failure_path)
+            reason = join_nonempty("\n", self.summary, file)
             paragraphs.append(render_code_block("Reason:", reason))
         if self.branch:
             paragraphs.append(f"To restore its changes, {RESTORE_HINT.format(self.branch)}.")
@@ -1572,9 +1580,9 @@ class TaskResult:
             command = render_steer_command(program, self.answer_prefix)
             title = "To answer:" if self.is_question else "To give a hint:"
             paragraphs.append(render_code_block(title, command))
-        elif self.blocked_checkbox:
+        elif self.blocked_checkboxes:
             paragraphs.append(
-                f"To run it, edit line {self.blocked_checkbox.line + 1} of the plan: change the"
+                f"To run it, edit line {self.blocked_checkboxes[0].line + 1} of the plan: change the"
                 " marker to `[ ]`, and write any answer on an indented line below."
             )
         return join_paragraphs(*paragraphs)
@@ -1583,14 +1591,10 @@ class TaskResult:
         options = state.options
         warnings = []
         if self.last.outcome == Outcome.COMPLETED:
-            rejections = [item for item in self.records if item.outcome == Outcome.REJECTED]
             check_words = map(os.path.normpath, re.findall(SHELL_WORD, options.check))
             check_files = [word for word in check_words if word in self.files]
             build_files = [path for path in self.files if re.search(BUILD_FILE, path)]
             warnings += [
-                add_label(
-                    "passed only after ", get_last_nonempty(map(describe_reason, rejections))
-                ),
                 add_label("changed a file that --check names: ", format_items(check_files)),
                 add_label("changed a build file: ", format_items(build_files)),
             ]
@@ -1601,7 +1605,8 @@ class TaskResult:
         if (options.check or options.review) and self.last.had_no_verifier:
             warnings.append("was done while neither a check nor a review was enabled")
         for kind, finding in self.last.observations.items():
-            warnings.append(describe_observation(kind, finding.facts))
+            is_private = kind == Observation.PROCESSES  # A command line may contain a secret.
+            warnings.append(describe_observation(kind, "" if is_private else finding.facts))
         warnings += dict.fromkeys(*record.warnings for record in self.records)
         label = f"**{self.state}** {escape_markdown(self.text, 100)}: "
         return add_label(label, join_nonempty("; ", *map(escape_markdown, warnings)))
@@ -1615,6 +1620,8 @@ class TaskResult:
             )
             item += f" ({join_nonempty(', ', commits, usage)})"
             item += add_label(": ", escape_markdown(format_items(self.files)))
+        for switch in dict.fromkeys(*record.model_switches for record in self.records):
+            item += f"; {escape_markdown(switch)}"
         if self.state != BLOCKED:
             item += add_label("\n  - Summary: ", escape_markdown(get_subject(self.summary)))
         return item
@@ -1699,6 +1706,7 @@ MAX_BACKOFF_SECONDS = 900
 MAX_CONSECUTIVE_ERRORS = 3
 MAX_REPEATED_CALLS = 12
 MAX_QUESTIONS = 5
+MAX_REMINDERS = 5
 ATTEMPTS_PER_STALL = 4
 SAME_SESSION_RETRIES = Retry.CONFIRMATION, Retry.REPAIR
 STALLS = (
@@ -1727,6 +1735,9 @@ class ErrorCategory(StrEnum):
     UNKNOWN = "unknown"
 
 
+MAX_RETRIES = frozendict(account=2, request=0)  # The other categories have a time limit.
+
+
 class ProviderError(NamedTuple):
     category: ErrorCategory
     delay: float  # The seconds that the message states, or 0.
@@ -1748,6 +1759,8 @@ PROVIDER_ERROR_RULES = (
         r"|model.(is.)?not.(found|supported)|(unknown|unsupported).model|no model selected"
         r"|account is not active|not available on .{0,40}plan|subscription_sharing_\w+_usage_limit",
     ),
+    # No retry of these can succeed, but the requests of other tasks can.
+    (ErrorCategory.REQUEST, r"4..|", r"request too large|tokens must be reduced|support image"),
     (ErrorCategory.TRANSIENT, r"5..|408|429", r""),
     (ErrorCategory.TRANSIENT, r"40[03]|", r"rate.?limit|usage.limit|too many requests|throttl"),
     (ErrorCategory.ACCOUNT, r"40[1-4]", r""),
@@ -1828,7 +1841,7 @@ def get_retry_delay(
     if error.category == ErrorCategory.UNKNOWN:
         limit = min(limit, MAX_BACKOFF_SECONDS)
     remaining = limit - elapsed
-    if error.delay >= remaining or (error.category == ErrorCategory.ACCOUNT and failure_count > 2):
+    if error.delay >= remaining or failure_count > MAX_RETRIES.get(error.category, math.inf):
         return math.inf
     # A provider that keeps stating a short delay is also subject to the backoff.
     backoff = get_backoff_seconds(failure_count - 1 if error.delay else failure_count)
@@ -1940,9 +1953,12 @@ class RepetitionDetector:
         self.other_calls: set[int] = set()  # Since the last edit that was not a repeat.
         self.repeat_count = 0
 
-    def add_call(self, call: str, result: str, seconds: float, is_edit: bool) -> bool:
-        """Record a finished call, and return whether the calls are repetition."""
-        signature = hash((call, re.sub(VARYING_NUMBER, "", result[-16 * KB :])))
+    def add_call(self, tool: str, call: str, result: str, seconds: float, is_error: bool) -> int:
+        """Record a finished call, and return the number of consecutive repeats."""
+        if is_error and tool != "bash":  # Shell commands that fail differently are normal work.
+            call = result = ""
+        is_edit = tool in ("edit", "write") and not is_error
+        signature = hash((tool, call, re.sub(VARYING_NUMBER, "", result[-16 * KB :])))
         signatures = self.edits if is_edit else self.other_calls
         is_polling = not is_edit and (seconds > 10 or re.search(SLEEP_COMMAND, call))
         self.repeat_count += 1
@@ -1951,7 +1967,7 @@ class RepetitionDetector:
             if is_edit:
                 self.other_calls.clear()
         signatures.add(signature)
-        return self.repeat_count >= MAX_REPEATED_CALLS
+        return self.repeat_count
 
 
 def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str = "") -> LoopExit:
@@ -1978,9 +1994,28 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     headline = join_nonempty(". Question: ", reason, *(item.summary for item in questions[:1]))
     exit.summary = join_nonempty(": ", f"{summary}, {len(blocked)} blocked", headline)
     exit.answer_prefixes = [result.answer_prefix for result in questions]
-    if questions or (retryable and not reason):
+    # `resume` reopens what was answered. A check that never passed is not the tasks' fault.
+    is_check_unusable = state.options.check and not state.check.passed
+    if retryable and not questions and (is_check_unusable or not reason):
         exit.resume_options = "--retry-blocked"
     return exit
+
+
+def select_tasks_to_reopen(
+    results: list[TaskResult], notes: list[str], last_exit: LoopExit, retry_blocked: bool
+) -> Nodes:
+    """Return the blocked checkboxes that `--retry-blocked` or the pending `notes` reopen."""
+    blocked = [result for result in results if result.state == BLOCKED]
+    # The longest name matches first, because it may contain another.
+    names = sorted((re.escape(result.name) for result in blocked), key=len, reverse=True)
+    named = re.findall(rf"(?<!\w)(?:{'|'.join(names)})(?!\w)", "\n".join(notes))
+    if notes and not named:
+        named = [prefix.removesuffix(": ") for prefix in last_exit.answer_prefixes]
+    return [
+        result.blocked_checkboxes[0]
+        for result in blocked
+        if result.is_retryable and (retry_blocked or result.name in named)
+    ]
 
 
 # === Persistence ==================================================================================
@@ -2370,9 +2405,9 @@ class StateDirectory:
         self.unwritten_names |= self.queued_names
         self.flush()
 
-    def write_copy(self, prefix: str, text: str) -> str:
+    def write_copy(self, name_format: str, text: str) -> str:
         """Save `text` in a new file, and return its path."""
-        name = f"{prefix}-{time.time_ns()}.md"
+        name = name_format.format(time.time_ns())
         self.write(name, text)
         return f"{STATE_DIRECTORY}/{name}"
 
@@ -2638,7 +2673,7 @@ class PlanGuard:
             self.end_calls(*self.call_ids)
         copy_path = ""
         if self.can_restore():
-            copy_path = directory.write_copy("overwritten", self.after)
+            copy_path = directory.write_copy("overwritten-{}.md", self.after)
             self.file.path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.file.path, self.before, self.after)
         self.before = self.after
@@ -2970,20 +3005,26 @@ def find_processes(tag: str, group_id: int = 0) -> dict[int, str]:
     return {pid: read_command_line(pid) for pid in pids}
 
 
-def terminate_processes(tag: str, group_id: int = 0) -> None:
+def terminate_processes(tag: str, group_id: int = 0, is_logged: bool = False) -> None:
     """Send SIGTERM, and SIGKILL after two seconds, until `find_processes` finds none."""
     started_at = reactor.update_clock()
+    log_process = log if is_logged else log_verbose
     signaled = set()
     while (processes := find_processes(tag, group_id)) and reactor.clock < started_at + 6:
         for pid, command in processes.items():
             if pid not in signaled:
                 signaled.add(pid)
-                log("process", f"terminating {pid}: {shorten_text(command)}")
+                log_process("process", f"terminating {pid}: {shorten_text(command)}")
                 send_signal(pid, signal.SIGTERM)
                 send_signal(pid, signal.SIGCONT)  # A stopped process does not handle SIGTERM.
             elif reactor.clock > started_at + 2 or reactor.is_forced:
                 send_signal(pid, signal.SIGKILL)
         reactor.sleep(0.02)
+
+
+def format_variable(text: str) -> str:
+    """Return `text` as a value that an environment can contain."""
+    return sanitize_text(text[: 16 * KB])
 
 
 def run_command(
@@ -2994,7 +3035,7 @@ def run_command(
     **environment: str,
 ) -> CommandResult:
     """Run a check or a hook, and terminate its descendants."""
-    values = {name: sanitize_text(text[: 16 * KB]) for name, text in environment.items()}
+    values = {name: format_variable(text) for name, text in environment.items()}
     child = ChildProcess(command, "command", values)
     started_at = reactor.update_clock()
     try:
@@ -4009,7 +4050,7 @@ class Committer:
     def get_diff_base(self, base: Checkpoint) -> str:
         return base.tree
 
-    def list_backups(self) -> list[str]:
+    def list_backups(self, records: Records) -> list[str]:
         return []
 
     def list_final_warnings(self) -> list[str]:
@@ -4339,8 +4380,11 @@ class GitCommitter(Committer):
         """Return what a review compares the work tree with."""
         return self.state.start_commit if self.options.goal else base.head
 
-    def list_backups(self) -> list[str]:
-        branches = self.git.list_branches()
+    def list_backups(self, records: Records) -> list[str]:
+        """Describe each backup that still exists, unless its task has been completed since."""
+        outcomes = {record.key: record.outcome for record in records}
+        obsolete = {item.branch for item in records if outcomes[item.key] == Outcome.COMPLETED}
+        branches = set(self.git.list_branches()) - obsolete
         return [
             f"{branch} has {format_items(files)}"
             for branch, files in self.state.backups.items()
@@ -4438,6 +4482,7 @@ export default function (pi) {
     promptOptions = event.systemPromptOptions;
     if (run.context) promptOptions.sections.plan = run.context;
     process.env.PILOOP_RUN = piTag + "agent-";
+    process.env.PILOOP_TASK = run.task ?? "";
   });
   // An extension that replaces the system prompt drops the sections.
   pi.on("agent_start", () => {
@@ -4497,9 +4542,10 @@ REMINDER = "piloop has no valid decision. Finish the work, then call the loop_de
 RETRY_MESSAGE = "The model provider was unavailable. Continue where you stopped."
 
 
-def build_pi_arguments(options: Options) -> list[str]:
+def build_pi_arguments(options: Options, excluded_tools: str) -> list[str]:
     """Return the arguments that `options` pass to pi, with the decision tool always enabled."""
     values = {name: getattr(options, name) for name in list_options("forward")}
+    values["exclude_tools"] += f",{excluded_tools}"
     for name in "tools", "exclude_tools":
         values[name] = ",".join(re.findall(OTHER_TOOL_NAME, values[name]))
     if options.tools and options.tools[0] not in "+-":
@@ -4531,11 +4577,13 @@ def parse_model(text: str) -> Model:
 class PiClient:
     """One pi process at a time: its RPC protocol, its dialogs and its sessions."""
 
-    def __init__(self, directory: StateDirectory, options: Options, role: str) -> None:
+    def __init__(
+        self, directory: StateDirectory, options: Options, role: str, excluded_tools: str = ""
+    ) -> None:
         self.directory = directory
         self.options = options
         self.role = role
-        self.arguments = build_pi_arguments(options)
+        self.arguments = build_pi_arguments(options, excluded_tools)
         self.environment: Environment = {}
         self.agent_tag = f"{reactor.run_tag}{role}-agent-"
         self.on_event: Callable[[Json], Json | None] = lambda _event: None
@@ -4596,7 +4644,11 @@ class PiClient:
         if self.child:
             self.child.write(close=True)
             reactor.wait_until(self.child.has_exited, grace)
+            self.terminate_agent_processes()
             terminate_processes(self.child.tag)
+
+    def terminate_agent_processes(self) -> None:
+        terminate_processes(self.agent_tag, is_logged=True)
 
     def write_record(self, record: Json) -> None:
         text = serialize(record)
@@ -4742,7 +4794,7 @@ class Outage:
 
     def __init__(self, started_at: float) -> None:
         self.started_at = started_at
-        self.failure_counts: Counter[Model] = Counter()
+        self.errors: dict[Model, list[ProviderError]] = {}
         self.retry_times: dict[Model, float] = {}  # Infinity if the model is not retried.
 
     def needs_fallback(self, error: ProviderError) -> bool:
@@ -4759,6 +4811,7 @@ class AgentRun:
     outage: Outage | None = None
     request_started_at: float | None = None  # While the model's reply is pending.
     reminder_count = 0
+    may_remind = True  # After a reminder, only new work allows another.
     truncated_count = 0  # Of consecutive replies that were cut at the model's output limit.
     has_worked = False
     has_started = False
@@ -4799,8 +4852,12 @@ class AgentRun:
         is_goal = prompt.role == Role.GOAL
         match event:
             case {"event": "run"}:
-                cache_key = f"piloop-{self.controller.state.started_at}"
-                return {"prompt": prompt.text, "context": prompt.context, "cacheKey": cache_key}
+                return {
+                    "prompt": prompt.text,
+                    "context": prompt.context,
+                    "task": format_variable(self.record.task),
+                    "cacheKey": f"piloop-{self.controller.state.started_at}",
+                }
             case {"event": "decision", "input": arguments}:
                 needs_work = not (self.has_worked or is_goal)
                 needs_delay = is_goal and not self.options.every
@@ -4930,22 +4987,25 @@ class AgentRun:
             self.has_failed_call |= name != DECISION_TOOL
         if name != DECISION_TOOL:
             call, arguments, started_at = self.running_calls.pop(event["toolCallId"])
-            is_edit = name in ("edit", "write") and not is_error
             seconds = time.time() - started_at
-            if self.repetition.add_call(f"{call} {arguments}", text, seconds, is_edit):
+            repeat_count = self.repetition.add_call(name, str(arguments), text, seconds, is_error)
+            if repeat_count >= MAX_REPEATED_CALLS:
                 reason = "the agent kept repeating tool calls"
                 detail = shorten_text(call)
                 raise IterationError(Outcome.REPETITION, reason, detail, origin=Origin.AGENT)
+            if not is_error and not repeat_count and self.prompt.role != Role.GOAL:
+                self.may_remind = self.reminder_count < MAX_REMINDERS
         elif is_error:
             self.count_reminder(text)
 
     def count_reminder(self, problem: str) -> None:
-        """A validation error serves as the reminder, and there is only one."""
+        """Raise unless another reminder is allowed. A validation error also serves as one."""
         if self.truncated_count == 1:
             problem = "the reply was cut at the model's output limit"
-        else:
+        elif self.may_remind:
+            self.may_remind = False
             self.reminder_count += 1
-        if self.reminder_count > 1:
+        else:
             log("invalid", shorten_text(problem))
             raise IterationError(Outcome.NO_DECISION, "no valid decision after a reminder")
         self.controller.enforce_usage_limits()
@@ -5009,9 +5069,9 @@ class AgentRunner:
 
     def switch_model(self, run: AgentRun, old: Model, new: Model) -> None:
         if new != old:
-            text = f"{new} stands in, because {old} is unavailable"
+            text = f"switched to {new}, because {old} is unavailable"
             log("model", text)
-            run.record.warnings.append(text)
+            run.record.model_switches.append(text)
         self.client.set_model(new)
 
     def send_message(self, run: AgentRun, text: str) -> bool:
@@ -5115,32 +5175,35 @@ class AgentRunner:
     def recover_from_error(self, run: AgentRun, error: ProviderError, models: list[Model]) -> None:
         """Wait until one of `models` can be retried and switch to it, or raise if none can."""
         outage = run.outage
-        if error.category == ErrorCategory.REQUEST or not outage:
-            raise build_provider_failure(error)
         model = self.client.model
+        is_rejected = error.category == ErrorCategory.REQUEST
+        if not outage or (is_rejected and model == models[0]):
+            raise build_provider_failure(error)
         now = time.time()
         elapsed = now - outage.started_at
-        outage.failure_counts[model] += 1
-        limit = self.options.provider_wait
-        delay = get_retry_delay(error, outage.failure_counts[model], elapsed, limit)
+        errors = outage.errors.setdefault(model, [])
+        errors.append(error)
+        delay = get_retry_delay(error, len(errors), elapsed, self.options.provider_wait)
         outage.retry_times[model] = now + delay
         if delay == math.inf or outage.needs_fallback(error):
-            self.selector.unavailable_until[model.name] = now + (error.delay or MAX_BACKOFF_SECONDS)
             outage.retry_times = dict.fromkeys(models, now) | outage.retry_times
-        next_model = min(outage.retry_times, key=lambda model: outage.retry_times[model])
+            if not is_rejected:
+                self.selector.unavailable_until[model.name] = now + (
+                    error.delay or MAX_BACKOFF_SECONDS
+                )
+        next_model = min(outage.retry_times, key=outage.retry_times.__getitem__)
         delay = outage.retry_times[next_model] - now
-        if delay == math.inf:
-            raise build_provider_failure(error)
-        description = f"{model}: {shorten_text(error.message, 120)}"
+        if delay == math.inf:  # The fallback's error must not decide the outcome.
+            raise build_provider_failure(outage.errors[models[0]][-1])
+        if next_model != model:
+            log("error", f"{model}: {shorten_text(error.message)}")
         if delay > 0:
             started_at = reactor.clock
             self.controller.sleep(
-                f"{description}; retrying",
+                f"{next_model}: {shorten_text(outage.errors[next_model][-1].message, 120)}; retrying",
                 lambda: min(delay, max(0, self.options.provider_wait - elapsed)),
             )
             run.started_at += reactor.clock - started_at
-        else:
-            log("error", description)
         self.switch_model(run, model, next_model)
 
 
@@ -5188,6 +5251,20 @@ def validate_pi(client: PiClient, flag: str, session_file: str = "") -> list[str
 # === Verification =================================================================================
 
 CANNOT_EXECUTE_CODES = 126, 127  # The shell's exit codes.
+FILE_PATCH = r"(?m)^\+\+\+ (?P<path>.+?)\t?\n(?P<hunks>(?:[-+@\\].*\n?)*+)"
+CHANGED_CODE = r"""(?xm) ^[-+] [ \t]*+
+    (?! \#[^\[] | // | /?\* | (?:import|from|use)\b | .*\brequire\( )  # No comment or import.
+    .{0,999}
+"""
+ASSERTION = r"""(?xi)
+      assert\w*[ (.!] | \b(?:expect|require)[._(] | \.should\b | \braises\( | \bt\.\w+\(
+    | \b(?:def|func)\ test | ^\W*(?:it|test)[(.] | [@\[]test\b        # The start of a test.
+"""
+TEST_SKIP = r"""(?x)
+      \b(?:mark|pytest|unittest|self|this|describe|suite|it|test|t) \.
+        (?:[sS]kip(?:[iI]f|Unless|Test|Now|f)?|xfail|todo|only)\b
+    | \bx(?:describe|it|test)\( | @(?:skip|Disabled|Ignore) | \#\[ignore | \bskip:\ true
+"""
 
 
 def has_discarded(attempts: Records) -> bool:
@@ -5216,10 +5293,26 @@ def list_ignored_creations(tree: WorkTree, attempts: Records, ignored: set[str])
     )
 
 
-def list_deleted_tests(tree: WorkTree, old: str, new: str) -> list[str]:
-    changes = tree.list_changes(old, new)
-    tests = {path for path in changes if changes[path].is_deletion and re.search(TEST_PATH, path)}
-    return sorted(tests - tree.git.list_moved_paths(old, new)) if tests else []
+def list_weakened_tests(tree: WorkTree, old: str, new: str) -> Iterator[str]:
+    """Yield a warning for each test file that checks less in the tree `new` than in `old`."""
+    paths = [path for path in tree.list_changes(old, new) if re.search(TEST_PATH, path)]
+    if not paths:
+        return
+    if deleted := [path for path in paths if tree.git.diff_trees(old, new)[path].is_deletion]:
+        moved = tree.git.list_moved_paths(old, new)
+        yield from (f"deleted a test file: {path}" for path in deleted if path not in moved)
+    words = "-c core.quotePath=false diff-tree -r -U0 -M --diff-filter=d --no-prefix"
+    for path, hunks in re.findall(FILE_PATCH, tree.git.run(words, old, new, "--", *paths[:5000])):
+        if count_added_matches(ASSERTION, hunks) < 0:
+            yield f"removed assertions or tests from {path}"
+        if count_added_matches(TEST_SKIP, hunks) > 0:
+            yield f"added a skip to {path}"
+
+
+def count_added_matches(pattern: str, hunks: str) -> int:
+    """Return how many more lines of code match `pattern` after the `hunks` of a patch."""
+    signs = [line[0] for line in re.findall(CHANGED_CODE, hunks) if re.search(pattern, line)]
+    return signs.count("+") - signs.count("-")
 
 
 class Checker:
@@ -5235,31 +5328,33 @@ class Checker:
         result = run_command(
             ["sh", "-c", options.check], lambda: options.iteration_timeout, PILOOP_TASK=task
         )
+        if self.state.command != options.check:
+            self.state.command = options.check
+            self.state.passed = False
         if result.has_failed:
             log_lines("output", get_tail(result.output))
+        else:
+            self.state.passed = True
+            self.state.failure = ""
         log("check", f"{result} in {format_duration(time.time() - started_at)}")
         return result
 
     def require_pass(self, task: str) -> None:
-        if self.options.check:
-            result = self.run_check(task)
-            if result.has_failed:
-                raise IterationError(Outcome.REJECTED, f"the check {result}", output=result.output)
-            self.state.failure = ""
+        if self.options.check and (result := self.run_check(task)).has_failed:
+            reason = f"the check {result}"
+            raise IterationError(Outcome.REJECTED, reason, output=result.output, is_logged=True)
 
-    def update_state(self) -> CommandResult:
-        """Run the check without a task."""
-        result = self.run_check("")
-        has_passed = self.state.passed and self.state.command == self.options.check
-        self.state.command = self.options.check
-        self.state.passed = has_passed or not result.has_failed
-        self.state.failure = get_tail(result.output) or str(result) if result.has_failed else ""
+    def run_baseline_check(self, task: str = "") -> CommandResult:
+        """Run the check between tasks, and store a failure for the next prompt."""
+        result = self.run_check(task)
+        if result.has_failed:
+            self.state.failure = get_tail(result.output) or str(result)
         return result
 
     def validate(self) -> None:
         if self.options.check in ("", self.state.command):
             return
-        result = self.update_state()
+        result = self.run_baseline_check()
         if result.exit_code is None:
             raise UsageError("--check timed out. Disable watch mode, or raise --iteration-timeout.")
         if result.exit_code in CANNOT_EXECUTE_CODES:
@@ -5274,13 +5369,16 @@ class Checker:
     def is_failing_on_plan(self) -> bool:
         return not self.options.goal and os.path.basename(self.options.plan) in self.state.failure
 
-    def detect_regression(self) -> bool:
-        """Return whether the check passed without a task before, and now fails twice."""
-        if not self.options.check or not self.update_state().has_failed:
+    def detect_persistent_failure(self, records: Records) -> bool:
+        """Return whether the check fails twice after the block that ends `records`."""
+        # In a new project, the first completed task may be what makes the check pass.
+        if not self.options.check or not (self.state.passed or is_auto_block(records[-1])):
             return False
-        if self.is_failing_on_plan():  # A formatter rejects the marker; the next task can run it.
+        task = get_last_nonempty(item.task for item in records if item.outcome == Outcome.COMPLETED)
+        if not self.run_baseline_check(task).has_failed:
             return False
-        return self.state.passed and self.update_state().has_failed
+        # If a formatter rejects the marker, the next task can run that formatter.
+        return not self.is_failing_on_plan() and self.run_baseline_check(task).has_failed
 
 
 class Reviewer:
@@ -5290,9 +5388,7 @@ class Reviewer:
         self, controller: Controller, directory: StateDirectory, selector: ModelSelector
     ) -> None:
         self.controller = controller
-        options = copy.copy(controller.options)
-        options.exclude_tools += ",edit,write"
-        self.client = PiClient(directory, options, "reviewer")
+        self.client = PiClient(directory, controller.options, "reviewer", "edit,write")
         self.runner = AgentRunner(controller, self.client, selector)
 
     def request_decision(self, record: IterationRecord, prompt: Prompt) -> Decision:
@@ -5409,6 +5505,7 @@ class Loop(ABC):
             self.committer = GitCommitter(self.tree, state.commits, store.save)
         self.first_index = len(store.records)  # Of the records since the start or resume.
         self.attempts = list_open_attempts(store.records)  # At the current task.
+        self.last_exit = state.exit
         self.was_paused = not store.is_new and not state.has_ended
         self.prompt_file_text = read_raw_text(get_prompt_path(options), MAX_TEXT_BYTES)
         self.error_count = 0
@@ -5419,7 +5516,7 @@ class Loop(ABC):
         return self.state.record
 
     @abstractmethod
-    def validate_objective(self) -> tuple[str, list[str]]:
+    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
         """Return a description of the objective, and the warnings."""
 
     @abstractmethod
@@ -5460,7 +5557,8 @@ class Loop(ABC):
         log("task", f"#{self.state.totals.iterations} {title}")
         tree = self.state.work_tree.base.tree
         if tree and len(self.attempts) == 1 and not self.options.commit:
-            log("backup", f"to restore a file as it is now: git restore --source={tree[:12]} FILE")
+            task = shorten_text(record.task, 80)
+            log("backup", f'a file from before "{task}": git restore --source={tree[:12]} FILE')
         self.on_running()
         started_at = time.time()
         try:
@@ -5480,7 +5578,8 @@ class Loop(ABC):
         if error.output:
             self.store.directory.write(OUTPUT_FILE, error.output)
         kinds = {Outcome.ERROR: "error", Outcome.UNCONFIRMED: "confirm"}
-        log(kinds.get(error.outcome, "failed"), describe_reason(error))
+        if not error.is_logged:
+            log(kinds.get(error.outcome, "failed"), describe_reason(error))
         if error.outcome in (Outcome.ERROR, Outcome.CRASHED):
             log_lines("stderr", error.output)
 
@@ -5594,8 +5693,8 @@ class Loop(ABC):
             now = self.create_final_checkpoint(completion)
             record.files = list(tree.list_changes(base.tree, now.tree))
             record_git_observations(tree, now, self.attempts)
-            if is_accepted and (tests := list_deleted_tests(tree, base.tree, now.tree)):
-                record.warnings.append(f"deleted a test file: {format_items(tests)}")
+            if is_accepted:
+                record.warnings += islice(list_weakened_tests(tree, base.tree, now.tree), 20)
         if is_accepted:
             tree.end_task(now)
 
@@ -5721,7 +5820,7 @@ class PlanTracker:
         if lines:
             record.warnings.append(f"unverified changes of the plan: {format_items(lines)}")
             log("warn", record.warnings[-1])
-            copy_path = self.store.directory.write_copy("plan", self.initial_plan.text)
+            copy_path = self.store.directory.write_copy("plan-{}.md", self.initial_plan.text)
             evidence = [format_items(lines, "\n", 50), f"The previous plan is in {copy_path}."]
             self.state.pending_pauses.setdefault(Cause.PLAN, []).extend(evidence)
         has_task = plan.list_checkboxes(OPEN) or plan.find_node(record.key)
@@ -5733,19 +5832,6 @@ class PlanTracker:
         if not plan.find_checkboxes(record.checkbox_keys, BLOCKED):
             nodes = plan.find_checkboxes(record.checkbox_keys, OPEN)
             self.file.set_marker(list(map(plan.get_key, nodes[:1])), record.marker, OPEN)
-
-    def reopen_blocked_tasks(self) -> None:
-        plan = self.reload_plan()
-        results = list_task_results(self.state, self.store.records, plan)
-        keys = [
-            plan.get_key(item.blocked_checkbox)
-            for item in results
-            if item.blocked_checkbox and item.is_retryable
-        ]
-        plan = self.file.set_marker(keys, "[ ]", BLOCKED)
-        log("plan", f"reopened {format_count(len(keys), 'blocked task')}")
-        if plan.list_checkboxes(BLOCKED):
-            log("plan", "to run another blocked task, edit its marker")
 
 
 class PlanLoop(Loop):
@@ -5770,10 +5856,10 @@ class PlanLoop(Loop):
             return None
         return build_plan_exit(self.state, [], plan)
 
-    def validate_objective(self) -> tuple[str, list[str]]:
+    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
         file = self.tracker.file
         prompt_name, self.template = read_template(self.options)
-        plan = read_runnable_plan(file, self.store.is_new)
+        plan = self.reopen_tasks(retry_blocked, read_runnable_plan(file, self.store.is_new))
         if not os.access(directory := file.path.parent, os.W_OK):
             raise UsageError(f"Cannot update --plan: the directory {directory} is not writable.")
         task_count = len(plan.list_tasks(OPEN))
@@ -5789,9 +5875,9 @@ class PlanLoop(Loop):
     def run(self, retry_blocked: bool) -> NoReturn:
         if self.store.is_new:
             self.tracker.file.update(add_missing_checkboxes)
-        if retry_blocked:
+        if retry_blocked or self.state.pending_notes:
             self.close_ended_task()
-            self.tracker.reopen_blocked_tasks()
+            self.tracker.file.update(partial(self.reopen_tasks, retry_blocked))
         while True:
             self.close_ended_task()
             self.raise_pending_pause(Cause.FILES, Cause.COMMITS)
@@ -5800,6 +5886,12 @@ class PlanLoop(Loop):
             if not task:
                 self.raise_final_exit()
             self.run_iteration(plan, task)
+
+    def reopen_tasks(self, retry_blocked: bool, plan: Plan) -> Plan:
+        results = list_task_results(self.state, self.store.records, plan)
+        notes = self.state.pending_notes
+        nodes = select_tasks_to_reopen(results, notes, self.last_exit, retry_blocked)
+        return plan.replace_markers(list(map(plan.get_key, nodes)), "[ ]", BLOCKED)
 
     def run_iteration(self, plan: Plan, task: PlanNode) -> None:
         self.prepare_iteration()
@@ -5944,6 +6036,8 @@ class PlanLoop(Loop):
             has_lost_tasks = tracker.audit_plan()
             if not record.marker and self.choose_retry() == Retry.BLOCK:
                 record.marker = build_blocked_marker(record, len(self.attempts))
+                if is_auto_block(record):
+                    record.failure_path = self.save_last_failure()
             self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
         if record.phase == Phase.BLOCKING:
             tracker.write_blocked_marker()
@@ -5952,6 +6046,14 @@ class PlanLoop(Loop):
             evidence = "\n".join(self.state.pending_pauses[Cause.PLAN])
             summary = PAUSE_SUMMARIES[Cause.PLAN]
             raise LoopExit(Status.PROTOCOL_ERROR, summary, evidence, cause=Cause.PLAN)
+
+    def save_last_failure(self) -> str:
+        """Write the task's last failure to a new file, and return its path."""
+        directory = self.store.directory
+        last = next((item for item in reversed(self.attempts) if item.reason), self.record)
+        output = directory.read(OUTPUT_FILE) if last.output else ""
+        text = join_paragraphs(describe_reason(last) or last.summary, output)
+        return directory.write_copy("failure-{}.log", text)
 
     def find_unfinished_task(self, plan: Plan) -> PlanNode | None:
         """Return the last record's task, or its first subtask, if it can run."""
@@ -5973,7 +6075,7 @@ class PlanLoop(Loop):
         self.store.directory.write(PLAN_COPY_FILE, plan.text)
         if self.find_unfinished_task(plan):
             return
-        terminate_processes(self.client.agent_tag)
+        self.client.terminate_agent_processes()
         usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
         if record.outcome == Outcome.COMPLETED:
             self.close_task()
@@ -6012,9 +6114,12 @@ class PlanLoop(Loop):
     def pause_after_block(self) -> None:
         if not self.tracker.reload_plan().find_next_task():
             return
-        if self.checker.detect_regression():
+        if self.checker.detect_persistent_failure(self.store.records):
             task = shorten_text(self.record.task, 80)
-            self.raise_final_exit(f'the check fails since "{task}" was blocked; repair that')
+            reason = "--check has never passed; is a dependency missing? The log has its output"
+            if self.state.check.passed:
+                reason = f'--check fails since "{task}" was blocked; the log has its output'
+            self.raise_final_exit(reason)
         if has_many_blocks(self.store.records[self.first_index :]):
             self.raise_final_exit("several consecutive tasks were blocked; find their common cause")
 
@@ -6051,7 +6156,7 @@ class GoalLoop(Loop):
     ERROR_OUTCOMES = Outcome.ERROR, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.BAD_REQUEST
     stall_count = 0
 
-    def validate_objective(self) -> tuple[str, list[str]]:
+    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
         validate_session_file(self.record.session)
         return f"goal: {shorten_text(self.options.goal, 100)}", []
 
@@ -6165,6 +6270,12 @@ def validate_options(options: Options) -> None:
         write_text(options.log or os.devnull, "", "ab", sync=False)
     except OSError as error:
         raise UsageError(f"Cannot write --log: {error}.") from error
+    has_second_model = options.fallback_model or (options.review and options.review_model)
+    if has_second_model and "--api-key" in options.pi_args + options.pi_bin.split():
+        raise UsageError(
+            "pi would send --api-key to the provider of --fallback-model or --review-model. Use"
+            " `pi auth login` or the provider's environment variable, and remove --api-key."
+        )
     validate_commands(vars(options))
 
 
@@ -6201,11 +6312,13 @@ def reject_git_failure() -> Iterator[None]:
         raise UsageError(f"Cannot use --commit. {error.summary} {error.evidence}") from error
 
 
-def validate_loop(loop: Loop, previous_options: Options | None, needs_pi: bool) -> None:
+def validate_loop(
+    loop: Loop, previous_options: Options | None, retry_blocked: bool, needs_pi: bool
+) -> None:
     """Raise UsageError for whatever is detectable before a model call, and log the start line."""
     options = loop.options
     validate_options(options)
-    description, warnings = loop.validate_objective()
+    description, warnings = loop.validate_objective(retry_blocked)
     parts = [description]
     if needs_pi:
         warnings += validate_models(loop)
@@ -6267,7 +6380,7 @@ def list_restore_warnings(records: Records) -> list[str]:
 def save_final_status(loop: Loop, exit: LoopExit) -> None:
     state = loop.state
     store = loop.store
-    terminate_processes(loop.client.agent_tag)
+    loop.client.terminate_agent_processes()
     with log_errors(loop.options):
         loop.finalize_iteration()
     if exit.status not in ENDED_STATUSES:
@@ -6281,7 +6394,7 @@ def save_final_status(loop: Loop, exit: LoopExit) -> None:
         warnings.append(f"{path} was deleted; a copy is in .piloop/{PROMPT_COPY_FILE}")
     backups = []
     with log_errors(loop.options):
-        backups = loop.committer.list_backups()
+        backups = loop.committer.list_backups(store.records)
         warnings += filter(None, loop.committer.list_final_warnings())
     store.update_elapsed_time()
     # A control request takes precedence over an error that it caused.
@@ -6360,7 +6473,7 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
     try:
         store.save()
         loop.controller.start_serving()
-        terminate_processes(get_directory_tag())
+        terminate_processes(get_directory_tag(), is_logged=True)
         idle_exit = loop.find_idle_exit()
         if idle_exit and not loop.was_paused:
             raise idle_exit
@@ -6369,7 +6482,7 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
             loop.client.environment = loop.reviewer.client.environment = (
                 loop.committer.prepare_run()
             )
-        validate_loop(loop, previous_options, needs_pi)
+        validate_loop(loop, previous_options, arguments.retry_blocked, needs_pi)
         store.activate()
         os.chmod(STATE_DIRECTORY, 0o700)
         if loop.prompt_file_text:  # With --commit, no checkpoint has an untracked prompt file.
@@ -6499,12 +6612,16 @@ def reject_own_agent() -> None:
         raise UsageError("A process that the loop started cannot control it. Use another shell.")
 
 
+def has_plan(options: Options, given: Json) -> bool:
+    """Return whether the stored `options` have the plan that `run` would use with `given`."""
+    plan_path = os.path.realpath(given.get("plan", "PLAN.md"))
+    return not options.goal and plan_path == os.path.realpath(options.plan)
+
+
 def require_resumable(options: Options, given: Json, command: str) -> None:
     """Raise unless `command` with the options `given` may continue the stored loop."""
     program = get_program_command()
-    plan_path = os.path.realpath(given.get("plan", "PLAN.md"))
-    is_same_plan = not options.goal and plan_path == os.path.realpath(options.plan)
-    if "goal" in given or (not is_same_plan and (command == "run" or "plan" in given)):
+    if "goal" in given or (not has_plan(options, given) and (command == "run" or "plan" in given)):
         raise UsageError(
             f'A loop on "{shorten_text(options.goal or options.plan, 80)}" is paused here.'
             f" Continue it with `{program} resume`, without --plan or --goal, or end it with"
@@ -6618,13 +6735,15 @@ def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
         flush_output()
 
 
-def log_early_exit(exit: LoopExit) -> int:
+def log_early_exit(exit: LoopExit, can_resume: bool) -> int:
     """Report a control request during start-up, or a plan with nothing to run."""
+    words = sys.argv[1 + len(list_directory_options(sys.argv[1:])) :]
     log(exit.status.upper(), f"{exit.summary} | nothing was started")
     log_lines("detail", exit.evidence)
     if exit.exit_code <= LAST_ATTENTION_EXIT_CODE:
         log("todo", "add tasks to the plan, or change a marker to [ ]")
-    words = sys.argv[1 + len(list_directory_options(sys.argv[1:])) :]
+        if can_resume:  # `run` would drop the options of the completed loop.
+            words = ["resume"]
     log("next", f"{get_program_command()} {shlex.join(words)}")
     return exit.exit_code
 
@@ -6653,6 +6772,9 @@ def handle_run(arguments: argparse.Namespace) -> int:
     else:
         store.load()
     store.load_records()
+    can_resume = store.state.exit.status == Status.COMPLETED and has_plan(
+        store.state.options, given
+    )
     previous_options = None
     if store.state.has_ended and arguments.command != "resume":
         previous_options = store.state.options
@@ -6668,11 +6790,11 @@ def handle_run(arguments: argparse.Namespace) -> int:
             if not is_read_only:
                 return run_loop(loop, previous_options, arguments)
             store.state.check.command = ""  # The check must run again.
-            validate_loop(loop, previous_options, needs_pi=True)
+            validate_loop(loop, previous_options, arguments.retry_blocked, needs_pi=True)
             log("doctor", "the start-up validation passed")
             return 0
         except LoopExit as exit:
-            return log_early_exit(exit)
+            return log_early_exit(exit, can_resume)
 
 
 def load_existing_loop(includes_startup: bool = True) -> tuple[StateStore, bool]:
@@ -6757,7 +6879,7 @@ def handle_control(arguments: argparse.Namespace) -> None:
             store.activate()
             message = loop.controller.handle_request(request)
             if exit := loop.controller.immediate_exit:
-                terminate_processes(get_directory_tag())
+                terminate_processes(get_directory_tag(), is_logged=True)
                 finish_loop(loop, exit)
                 return
     write_output(message + "\n")
