@@ -5,9 +5,11 @@ Invariants: nothing hangs; only verified work is reported as done; no work is lo
 process ends; limits hold and no child process outlives the loop; the last lines of output state
 the outcome and the next command.
 
-Each section uses only the sections above it, and the first four have no side effects. All waiting
-is done by `Reactor.wait_until`, so the code above it is sequential. `IterationError` ends an
-iteration, and `LoopExit` ends the run. To audit the file, start at `PlanLoop.run`.
+Each section uses only the sections above it, and the first four have no side effects. The loop
+waits for pi, git, checks and delays in `Reactor.wait_until`, which reads every pipe, so the code
+that calls it is sequential. Only `ps`, short retries of a file operation or of stdout, and the
+commands that poll a loop from another process block outside it. `IterationError` ends an iteration,
+and `LoopExit` ends the run. To audit the file, start at `PlanLoop.run`.
 
 An iteration has one `Phase`, which `StateStore.advance_phase` saves before the phase's first write.
 Every start terminates orphans and continues from the stored phase, so recovery is the normal path.
@@ -30,7 +32,6 @@ lazy import errno
 lazy import fcntl
 lazy import glob
 lazy import io
-lazy import json
 lazy import math
 lazy import os
 lazy import queue
@@ -43,10 +44,10 @@ lazy import subprocess
 lazy import sys
 lazy import textwrap
 lazy import threading
-lazy import time
 lazy import traceback
 lazy import zlib
 lazy from abc import ABC, abstractmethod
+lazy from argparse import Namespace
 lazy from bisect import bisect
 lazy from collections import Counter
 lazy from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -56,8 +57,21 @@ lazy from datetime import datetime
 lazy from enum import StrEnum
 lazy from functools import cache, cached_property, lru_cache, partial
 lazy from itertools import batched, islice, pairwise, starmap, takewhile
+lazy from json import dumps, loads
+lazy from os.path import (
+    abspath,
+    basename,
+    dirname,
+    exists,
+    isdir,
+    isfile,
+    lexists,
+    realpath,
+    relpath,
+)
 lazy from pathlib import Path
-lazy from typing import Any, NamedTuple, NoReturn, cast, get_args, get_origin
+lazy from time import localtime, monotonic, sleep, strftime, time, time_ns
+lazy from typing import Any, NamedTuple, NoReturn, cast, dataclass_transform, get_args, get_origin
 
 # === Data model ===================================================================================
 
@@ -77,6 +91,13 @@ MAX_DELAY_SECONDS = 1e9  # Keeps every timestamp within the range of `time.local
 
 type Json = dict[str, Any]
 type Records = list[IterationRecord]
+type Lines = list[str]  # Of a plan or of output; one item is one line or one message.
+type Words = list[str]  # Of a command line, or of a command's output.
+type Paths = list[str]  # Relative to the top level of the repository.
+type PathSet = set[str]
+type LogLine = tuple[str, str]  # The kind and the text.
+type GetSeconds = Callable[[], float]  # `update` can change the result during a wait.
+type Callback = Callable[[], None]
 type Environment = Mapping[str, str | None]  # None unsets a variable.
 
 
@@ -120,7 +141,7 @@ EXIT_CODES = frozendict(
 
 
 class Phase(StrEnum):
-    """How far an iteration has got. The module's docstring describes each phase."""
+    """The progress of an iteration. The module's docstring describes each phase."""
 
     WORKING = "working"
     REVIEWING = "reviewing"
@@ -235,12 +256,17 @@ class Model(NamedTuple):
         return self.name if self.thinking in ("", "off") else f"{self.name}:{self.thinking}"
 
 
+@dataclass_transform()
+def declare_dataclass[T](cls: type[T]) -> type[T]:
+    """Each start generates the methods of a dataclass, so the unused ones are disabled."""
+    return dataclass(eq=False, repr=False)(cls)
+
+
 class UsageError(Exception):
     """Invalid input or configuration: exit 2. The message names the cause and the fix."""
 
 
-# Each start generates the methods of a dataclass, so the unused ones are disabled.
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class IterationError(Exception):
     """Ends the current iteration. `IterationRecord` describes the fields that it stores."""
 
@@ -252,7 +278,7 @@ class IterationError(Exception):
     is_logged: bool = False  # The output already states `reason`.
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class LoopExit(Exception):
     """Ends the run. It is also the stored status of the loop."""
 
@@ -286,7 +312,7 @@ def declare_option[T](default: T, metavar: str, traits: str, doc: str) -> T:
     return field(default=default, doc=doc, metadata=metadata)
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class Options:
     """The stored options. Durations are in seconds; 0 and the empty string mean disabled."""
 
@@ -359,7 +385,7 @@ class Options:
     )
     model: str = declare_option("", "MODEL", "pi forward", "model, such as PROVIDER/ID")
     fallback_model: str = declare_option(
-        "", "MODEL", "pi", "takes over a stalled task, and stands in during an outage"
+        "", "MODEL", "pi", "model for a stalled task, and during an outage of --model"
     )
     thinking: str = declare_option("", THINKING_LEVELS, "pi forward", "thinking level")
     session_dir: str = declare_option("", "DIR", "pi forward", "directory for session files")
@@ -378,7 +404,7 @@ def get_prompt_path(options: Options) -> str:
     return options.prompt or DEFAULT_PROMPT_FILE
 
 
-def list_options(trait: str) -> list[str]:
+def list_options(trait: str) -> Words:
     return [option.name for option in fields(Options) if trait in option.metadata["traits"]]
 
 
@@ -392,7 +418,7 @@ class Decision(NamedTuple):
     note: str = ""
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class Usage:
     iterations: int = 0
     seconds: float = 0.0
@@ -400,7 +426,7 @@ class Usage:
     cost: float = 0.0
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class IterationRecord(Usage):
     """One iteration. Prompts, stall counts and the report are queries over these."""
 
@@ -409,16 +435,17 @@ class IterationRecord(Usage):
     checkbox_keys: list[TaskKey] = field(default_factory=list)  # Assigned to the agent.
     retry: Retry = Retry.NEW_SESSION
     phase: Phase = Phase.WORKING
-    outcome: Outcome = Outcome.INTERRUPTED  # Until another is known.
+    # The default applies if the process dies before an outcome is recorded.
+    outcome: Outcome = Outcome.INTERRUPTED
     decision: DecisionKind = DecisionKind.NONE
     summary: str = ""
     evidence: str = ""
     delay_seconds: float = 0.0
     note: str = ""
-    reason: str = ""  # What rejected or interrupted it, in piloop's own words.
+    reason: str = ""  # What rejected or interrupted it; no text of the agent's.
     detail: str = ""  # The text of an agent or a provider that belongs to `reason`.
     output: str = ""  # Of a check, a hook or pi. It may contain secrets.
-    origin: Origin = Origin.EXTENSION  # Of `detail`.
+    origin: Origin = Origin.EXTENSION  # Who wrote `detail`.
     session: str = ""  # The agent's latest session file.
     sessions: list[str] = field(default_factory=list)  # Including those of reviews.
     user_notes: list[str] = field(default_factory=list)  # Delivered during this iteration.
@@ -440,8 +467,16 @@ class IterationRecord(Usage):
     def is_active(self) -> bool:
         return self.phase in (Phase.WORKING, Phase.REVIEWING, Phase.ACCEPTING)
 
+    @property
+    def is_closed(self) -> bool:
+        return self.phase == Phase.CLOSED
 
-@dataclass(eq=False, repr=False)
+    @property
+    def is_completed(self) -> bool:
+        return self.outcome == Outcome.COMPLETED
+
+
+@declare_dataclass
 class CheckState:
     """The results of `--check`."""
 
@@ -450,7 +485,7 @@ class CheckState:
     failure: str = ""  # From between tasks. It is sent to the agent until the check passes.
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class Checkpoint:
     """The work tree at one moment. `tree` is empty if there is no checkpoint."""
 
@@ -461,18 +496,18 @@ class Checkpoint:
     staged_exclusions: list[str] = field(default_factory=list)
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class WorkTreeState:
-    """What separates the current task's changes from all others."""
+    """The data that separates the current task's changes from all others."""
 
-    base: Checkpoint = field(default_factory=Checkpoint)  # Without the task's changes.
+    base: Checkpoint = field(default_factory=Checkpoint)  # The task's initial state.
     pause: Checkpoint = field(default_factory=Checkpoint)  # Set only while the loop is paused.
     allowed_paths: list[str] = field(default_factory=list)  # Staged by the user; never excluded.
     task_paths: list[str] = field(default_factory=list)  # Not excluded until the task ends.
     ref_prefix: str = ""  # The ref that protects checkpoints; empty before the first checkpoint.
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class CommitState:
     start_commit: str = ""  # HEAD at the start of the loop.
     accepted_commit: str = ""  # The agent's commits after this one are unverified.
@@ -482,7 +517,7 @@ class CommitState:
     backups: dict[str, list[str]] = field(default_factory=dict)  # The files, by branch.
 
 
-@dataclass(eq=False, repr=False)
+@declare_dataclass
 class LoopState:
     """The contents of `.piloop/state.json`. A field's name is part of the stored format."""
 
@@ -496,7 +531,7 @@ class LoopState:
     tasks_done: int = 0
     tasks_total: int = 0
     blocked_tasks: list[str] = field(default_factory=list)  # One line each, for `status`.
-    started_at: float = field(default_factory=time.time)
+    started_at: float = field(default_factory=time)
     next_iteration_at: float = 0.0
     model: Model = Model()  # That of the first start.
     is_detached: bool = False
@@ -523,7 +558,7 @@ class LoopState:
     def list_reached_limits(self) -> list[tuple[Status, str, float]]:
         """Return the status, the option name and the amount used of each reached limit."""
         limits = [
-            (Status.DURATION_LIMIT, "max_duration", time.time() - self.started_at),
+            (Status.DURATION_LIMIT, "max_duration", time() - self.started_at),
             (Status.COST_LIMIT, "max_cost", round(self.totals.cost, 9)),
             (Status.TOKEN_LIMIT, "max_tokens", self.totals.tokens),
             (Status.ITERATION_LIMIT, "max_iterations", self.totals.iterations),
@@ -609,27 +644,30 @@ OUT_OF_SCOPE_TITLE = (
     r"|later|someday|icebox)"
 )
 # The end of the heading, or a remark: in final parentheses, or after a colon or a dash.
-TITLE_SUFFIX = r"[\s*_]*(?:(?:\([^()]*\))?[\W_]*$|:(?![:\w])|[\u2013\u2014]|-+\s)"
+TITLE_SUFFIX = r"""(?x: [\s*_]* (?:
+      (?: \( [^()]* \) )? (?: \x1b\[[\d;]*m | [\W_] )*+ $
+    | : (?![:\w]) | [\u2013\u2014] | -+\s ) )"""
 OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?:{OUT_OF_SCOPE_TITLE}(?: and |[ /&,]+)?)+{TITLE_SUFFIX}"
 
 
 class PlanNode:
     """A heading, a checkbox or the root. Line numbers are indexes into `Plan.lines`."""
 
-    def __init__(self, level: int, line: int, text: str, scope: str) -> None:
+    state = OPEN  # Its own state, or else one that it inherits.
+    label = ""  # The text between the brackets of the marker or tag that set `state`.
+    column = 0  # Where the marker starts, or the indent of a heading.
+    outer_lines: tuple[int, ...] = ()  # The list label and the items that contain it.
+    end = 0  # The last line of its subtree.
+    task: PlanNode | None = None  # The task that contains it. A task contains itself.
+
+    def __init__(self, level: int, line: int, text: str, scope: str):
         self.level = level
         self.line = line
         self.text = text  # Without the marker and tags.
         self.scope = scope  # What identifies it as a parent in a task key.
         self.parent = self  # Only the root remains its own parent.
-        self.state = OPEN  # Its own state, or else one that it inherits.
-        self.label = ""  # The text between the brackets of the marker or tag that set `state`.
-        self.column = 0  # Where the marker starts, or the indent of a heading.
         self.lines: list[int] = []  # Its own lines, without those of its descendants.
-        self.outer_lines: tuple[int, ...] = ()  # The list label and the items that contain it.
-        self.end = 0  # The last line of its subtree.
         self.has_checkbox = level == CHECKBOX_LEVEL  # In its subtree.
-        self.task: PlanNode | None = None  # The task that contains it. A task contains itself.
         self.anchor = self  # A task runs after the other tasks under this node.
         self.checkboxes: Nodes = []  # Set for a task only.
 
@@ -662,7 +700,11 @@ def normalize_line(line: str) -> str:
 class PlanParser:
     """Builds the tree of a plan, and assigns each line to a node."""
 
-    def __init__(self, lines: list[str]) -> None:
+    block_end = ""  # Matches the last line of the open code fence or comment.
+    block_start = block_indent = 0
+    follows_text = False
+
+    def __init__(self, lines: Lines):
         self.lines = lines
         self.section = PlanNode(0, -1, "", "")
         self.nodes = [self.section]
@@ -671,19 +713,16 @@ class PlanParser:
         self.label_lines: list[int] = []
         self.suspect_lines: list[int] = []  # These may have been intended as checkboxes.
         self.hidden_lines: list[int] = []  # The same, in code fences and comments.
-        self.block_end = ""  # Matches the last line of the open code fence or comment.
-        self.block_start = self.block_indent = 0
-        self.follows_text = False
         for index, line in enumerate(lines):
             self.parse_line(index, line)
-            self.get_owner().lines.append(index)
+            self.get_owner_node().lines.append(index)
         if self.block_end:
             self.report_unclosed_block()
 
     def report_unclosed_block(self) -> None:
         self.suspect_lines += self.hidden_lines[bisect(self.hidden_lines, self.block_start) :]
 
-    def get_owner(self) -> PlanNode:
+    def get_owner_node(self) -> PlanNode:
         return self.items[-1][1] if self.items else self.section
 
     def parse_line(self, index: int, line: str) -> None:
@@ -712,7 +751,7 @@ class PlanParser:
         is_heading = not is_list_item and re.prefixmatch(HEADING, content)
         is_rule = re.fullmatch(THEMATIC_BREAK, content)
         if is_list_item or is_heading or is_rule or (content and not self.follows_text):
-            # One additional space is a typing error, not a level of nesting.
+            # One additional space is a typo, not a level of nesting.
             while self.items and indent < self.items[-1][0] + 2:
                 self.follows_text = False
                 self.items.pop()
@@ -722,7 +761,7 @@ class PlanParser:
             node.outer_lines = *self.label_lines, *(item[2] for item in self.items)
             self.items.append((indent, node, index))
         elif is_list_item:
-            self.items.append((indent, self.get_owner(), index))
+            self.items.append((indent, self.get_owner_node(), index))
         elif not self.items and indent < self.section.column + 4:  # Otherwise it is indented code.
             self.parse_section_line(index, indent, content)
         self.open_block(index, indent, content)
@@ -761,27 +800,29 @@ class PlanParser:
     def add_node(self, level: int, index: int, text: str, marker: re.Match[str] | None) -> PlanNode:
         plain_text = " ".join(remove_tags(text).split())
         node = PlanNode(level, index, plain_text, f"{self.section.scope} > {plain_text[:100]}")
-        node.parent = self.get_owner()
+        node.parent = self.get_owner_node()
+        self.nodes.append(node)
         for bracket in [marker, *re.finditer(TAG, text)] if "[" in text else [marker]:
-            if bracket and node.state == OPEN and (state := get_marker_state(bracket["label"])):
+            if bracket and (state := get_marker_state(bracket["label"])):
                 node.state = state
                 node.label = bracket["label"]
-        if node.state == OPEN and marker and marker["star"]:
+                if state != OPEN:
+                    return node
+        if marker and marker["star"]:
             node.state = SKIPPED
-        elif node.state == OPEN:
+        else:
             ancestor = node.parent
             while ancestor.state == DONE:
                 ancestor = ancestor.parent
             node.state = ancestor.state
             node.label = ancestor.label
-        self.nodes.append(node)
         return node
 
 
 class Plan:
     """One version of a plan: its tree, its tasks and the state of each checkbox."""
 
-    def __init__(self, text: str, unit: str = "auto") -> None:
+    def __init__(self, text: str, unit: str = "auto"):
         self.text = text
         self.unit = unit
         self.lines = io.StringIO(text, newline="").readlines()
@@ -803,15 +844,13 @@ class Plan:
         def select_nodes(pattern: str, nodes: Iterable[PlanNode]) -> set[PlanNode]:
             return {node for node in nodes if re.prefixmatch(pattern, node.text)}
 
-        headings = [node for node in self.nodes if node.has_checkbox and node not in self.states]
+        headings = {node for node in self.nodes if node.has_checkbox and node not in self.states}
         criteria = select_nodes(CRITERIA_HEADING, headings)
         groups = {node for node in headings if f"h{node.level}" == self.unit}
         if self.unit == "auto":
             numbered = select_nodes(NUMBERED_HEADING, headings)
             groups = (numbered | criteria) - {*node.list_path()[1:] for node in numbered}
-            groups |= select_nodes(
-                TASK_CHECKBOX, {node.parent for node in self.states} - {*headings}
-            )
+            groups |= select_nodes(TASK_CHECKBOX, {node.parent for node in self.states} - headings)
         for node in self.nodes[1:]:
             if node.parent.task in groups:
                 node.task = node.parent.task
@@ -917,7 +956,7 @@ def add_missing_checkboxes(plan: Plan) -> Plan:
     return plan if lines == plan.lines else Plan("".join(lines), plan.unit)
 
 
-def follow_rewording(before: Plan, after: Plan, key: TaskKey) -> TaskKey:
+def find_reworded_key(before: Plan, after: Plan, key: TaskKey) -> TaskKey:
     """Return the key in `after` of the node that had `key` in `before`, or else `key`."""
 
     def find_first_line(neighbors: Iterable[PlanNode], default: int) -> int:
@@ -943,10 +982,6 @@ def follow_rewording(before: Plan, after: Plan, key: TaskKey) -> TaskKey:
     return after.get_key(matches[0]) if matches else key
 
 
-def count_normalized_lines(plan: Plan) -> Counter[str]:
-    return Counter(filter(None, map(normalize_line, plan.lines)))
-
-
 def count_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> Counter[str]:
     """Count the normalized lines that an edit removed or changed, other than by a claim."""
 
@@ -966,9 +1001,9 @@ def count_removed_lines(before: Plan, after: Plan, assigned_keys: list[TaskKey])
 class PlanChanges(NamedTuple):
     """The texts of the open or blocked checkboxes that an edit affected."""
 
-    closed: list[str]
-    removed: list[str]
-    reworded: list[str]
+    closed: Lines
+    removed: Lines
+    reworded: Lines
 
 
 def diff_plans(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> PlanChanges:
@@ -981,19 +1016,19 @@ def diff_plans(before: Plan, after: Plan, assigned_keys: list[TaskKey]) -> PlanC
         return PlanChanges([], [], [])
     old = before.states
     new = after.states | dict.fromkeys(after.find_checkboxes(assigned_keys, DONE), OPEN)
-    missing = count_texts(old, OPEN, BLOCKED) - count_texts(new, OPEN, BLOCKED)
-    added = count_texts(new, OPEN, BLOCKED) - count_texts(old, OPEN, BLOCKED)
+    old_open, new_open = count_texts(old, OPEN, BLOCKED), count_texts(new, OPEN, BLOCKED)
+    missing = old_open - new_open
     finished = DONE, MANUAL, SKIPPED
     closed = missing & (count_texts(new, *finished) - count_texts(old, *finished))
     removed = missing - closed
-    if added.total() >= removed.total():
+    if (new_open - old_open).total() >= removed.total():
         return PlanChanges(list(closed), [], list(removed))
     return PlanChanges(list(closed), list(removed), [])
 
 
-def has_own_marker(checkbox: PlanNode, record: IterationRecord) -> bool:
-    """Return whether `checkbox` has the marker that `record` wrote. piloop reopens no other."""
-    return bool(record.marker) and f"[{checkbox.label}]".startswith(record.marker)
+def can_reopen_task(blocked: Nodes, record: IterationRecord) -> bool:
+    """Return whether a task's `blocked` checkboxes start with the marker that `record` wrote."""
+    return bool(blocked and record.marker) and f"[{blocked[0].label}]".startswith(record.marker)
 
 
 # === Rendering ====================================================================================
@@ -1114,7 +1149,7 @@ def get_subject(summary: str) -> str:
 
 
 def join_nonempty(separator: str, *texts: str) -> str:
-    return separator.join(text for text in texts if text)
+    return separator.join(filter(None, texts))
 
 
 def join_paragraphs(*paragraphs: str) -> str:
@@ -1152,10 +1187,6 @@ def format_duration(seconds: float) -> str:
     return f"{round(seconds, 1):g}s" if seconds < 10 else "".join(parts[:2])
 
 
-def format_time(timestamp: float, pattern: str) -> str:
-    return time.strftime(pattern, time.localtime(timestamp))
-
-
 def sum_usage(records: Records) -> Usage:
     return Usage(
         sum(record.iterations for record in records),
@@ -1181,13 +1212,13 @@ def format_limit(name: str, value: float) -> str:
 
 
 def format_limits(options: Options) -> str:
-    parts = [format_count(options.max_iterations, "iteration")]
-    if options.max_duration:
-        parts.append(format_duration(options.max_duration))
-    if options.max_tokens:
-        parts.append(f"{options.max_tokens} tokens")
-    parts.append(f"${options.max_cost:.2f}" if options.max_cost else "no cost limit")
-    return ", ".join(parts)
+    return join_nonempty(
+        ", ",
+        format_count(options.max_iterations, "iteration"),
+        format_duration(options.max_duration) if options.max_duration else "",
+        f"{options.max_tokens} tokens" if options.max_tokens else "",
+        f"${options.max_cost:.2f}" if options.max_cost else "no cost limit",
+    )
 
 
 def format_suspect_lines(plan: Plan) -> str:
@@ -1221,7 +1252,7 @@ def render_observations(observations: Observations) -> str:
 
 def render_shared_context(plan: Plan, task: PlanNode) -> str:
     """Return the text that belongs to no task. It depends on `task` only if it is too large."""
-    indexes = sorted([*node.lines for node in plan.shared_nodes])
+    indexes = sorted(*node.lines for node in plan.shared_nodes)
     # The first lines have priority; the others, by their distance from the task.
     indexes[50:] = sorted(indexes[50:], key=lambda index: abs(index - task.line))
     included = set()
@@ -1258,7 +1289,7 @@ def list_attempts(records: Records, plan: Plan, task: PlanNode) -> Records:
 
 def list_open_attempts(attempts: Records) -> Records:
     """Return the attempts since their task last ended."""
-    return list(takewhile(lambda item: item.phase != Phase.CLOSED, reversed(attempts)))[::-1]
+    return list(takewhile(lambda item: not item.is_closed, reversed(attempts)))[::-1]
 
 
 def get_new_observations(attempts: Records) -> Observations:
@@ -1267,21 +1298,21 @@ def get_new_observations(attempts: Records) -> Observations:
     return {kind: item for kind, item in attempts[-1].observations.items() if kind not in reported}
 
 
-def list_agent_notes(records: Records) -> list[str]:
+def list_agent_notes(records: Records) -> Lines:
     """Return the newest notes of the attempts whose work was accepted, oldest first."""
-    notes: list[str] = []
+    notes: Lines = []
     budget = MAX_AGENT_NOTES_BYTES
     is_accepted = False
     for record in reversed(records):
-        if record.phase == Phase.CLOSED:
-            is_accepted = record.outcome == Outcome.COMPLETED
+        if record.is_closed:
+            is_accepted = record.is_completed
         if record.note and is_accepted and budget > 0 and record.note not in notes:
             notes.insert(0, shorten_text(record.note, budget))
             budget -= len(notes[0].encode())
     return notes
 
 
-def render_user_notes(records: Records, pending_notes: list[str]) -> str:
+def render_user_notes(records: Records, pending_notes: Lines) -> str:
     delivered = [*record.user_notes for record in records]
     return format_list("Notes from the user:", delivered + pending_notes)
 
@@ -1342,22 +1373,24 @@ def render_plan_prompt(
     ]
     if attempts:
         last = attempts[-1]
-        if last.outcome != Outcome.COMPLETED:
+        if not last.is_completed:
             paragraphs.append(render_rejection(last))
         elif plan.find_checkboxes(last.checkbox_keys, OPEN):
             paragraphs.append("The user reopened this task after it was done: improve the result.")
-        if last.phase != Phase.CLOSED:  # An older restore command would overwrite later tasks.
+        if not last.is_closed:  # An older restore command would overwrite later tasks.
             paragraphs.append(render_observations(last.observations))
-    paragraphs += [render_plan_warning(state.record), render_blocked_tasks(plan)]
-    unfinished_files = [
+    unfinished_files = format_items(
         *record.files
         for record in records
-        if record.marker and plan.find_checkboxes(record.checkbox_keys, BLOCKED)
-    ]
-    if unfinished_files and not state.options.commit:
-        paragraphs.append(f"They left unfinished changes in: {format_items(unfinished_files)}")
+        if record.marker
+        and not state.options.commit
+        and plan.find_checkboxes(record.checkbox_keys, BLOCKED)
+    )
     return join_paragraphs(
         *paragraphs,
+        render_plan_warning(state.record),
+        render_blocked_tasks(plan),
+        add_label("They left unfinished changes in: ", unfinished_files),
         format_list("Notes from completed tasks:", list_agent_notes(records)),
         render_user_notes(records, state.pending_notes),
     )
@@ -1391,7 +1424,7 @@ def render_goal_prompt(state: LoopState, records: Records, now: float) -> str:
         iteration=state.totals.iterations + 1,
         remaining=options.max_iterations - state.totals.iterations - 1,
         time_left=f"{time_left} until the deadline" if options.max_duration else "no deadline",
-        now=format_time(now, "%Y-%m-%d %H:%M:%S %z"),
+        now=strftime("%Y-%m-%d %H:%M:%S %z", localtime(now)),
         pacing=pacing,
     )
     return join_paragraphs(
@@ -1431,7 +1464,7 @@ def render_commit_message(summary: str, task: str = "") -> str:
 def build_envelope(state: LoopState) -> Json:
     exit = state.exit
     goal = state.options.goal
-    has_task = state.is_running and state.record.phase != Phase.CLOSED
+    has_task = state.is_running and not state.record.is_closed
     return {
         "version": 1,
         "status": exit.status,
@@ -1459,13 +1492,12 @@ def get_block_reason(checkbox: PlanNode) -> str:
     return re.sub(rf"\\({INLINE_MARKUP})", r"\1", reason)
 
 
-def describe_blocked_task(plan: Plan, task: PlanNode) -> str:
-    checkbox = plan.list_checkboxes(BLOCKED, task)[0]
-    name = f"line {checkbox.line + 1}, {shorten_text(task.text, 80)}"
+def describe_blocked_task(text: str, checkbox: PlanNode) -> str:
+    name = f"line {checkbox.line + 1}, {shorten_text(text, 80)}"
     return join_nonempty(": ", name, shorten_text(get_block_reason(checkbox), 300))
 
 
-def render_status(state: LoopState) -> list[tuple[str, str]]:
+def render_status(state: LoopState) -> list[LogLine]:
     """Return the kind and text of each line that states the loop's status."""
     exit = state.exit
     headline = shorten_text(exit.summary or state.record.task or "starting", 1000)
@@ -1474,10 +1506,13 @@ def render_status(state: LoopState) -> list[tuple[str, str]]:
     lines = [("warn", f"note not delivered: {note}") for note in state.pending_notes]
     lines += [("warn", line) for warning in exit.warnings for line in warning.splitlines()]
     lines += [("backup", line) for line in exit.backups]
-    if exit.cause or exit.status not in (Status.BLOCKED, Status.STALLED):  # Else they are evidence.
+    if exit.cause or exit.status not in (
+        Status.BLOCKED,
+        Status.STALLED,
+    ):  # Else they are in the evidence.
         lines += [("blocked", line) for line in state.blocked_tasks]
     lines.append((exit.status.upper(), f"{headline} | {format_usage(state.totals)}"))
-    details = [line for line in exit.evidence.splitlines() if line]
+    details = list(filter(None, exit.evidence.splitlines()))
     return lines + [("detail", f"({exit.origin}) {line}") for line in details[:100]]
 
 
@@ -1485,7 +1520,7 @@ def render_steer_command(program: str, answer_prefix: str) -> str:
     return f"{program} steer {shlex.quote(answer_prefix + 'YOUR ANSWER')}"
 
 
-def list_next_commands(state: LoopState, program: str) -> list[str]:
+def list_next_commands(state: LoopState, program: str) -> Lines:
     """Return the shell commands that, in order, get past the current status."""
     exit = state.exit
     if state.has_ended:
@@ -1521,13 +1556,13 @@ def render_code_block(title: str, text: str) -> str:
 
 
 def get_last_nonempty(texts: Iterable[str]) -> str:
-    return next((text for text in reversed(list(texts)) if text), "")
+    return next(filter(None, reversed(list(texts))), "")
 
 
 class TaskResult:
     """The result of one task, or of a goal, summed over its attempts."""
 
-    def __init__(self, text: str, state: str, records: Records, blocked: Nodes) -> None:
+    def __init__(self, text: str, state: str, records: Records, blocked: Nodes):
         self.text = text
         self.state = state
         self.records = records
@@ -1541,12 +1576,11 @@ class TaskResult:
         if blocked and not self.is_question:
             self.summary = get_block_reason(blocked[0])
             self.evidence = get_last_nonempty(map(describe_failure, records))
-        self.is_retryable = bool(blocked) and has_own_marker(blocked[0], self.last)
-        self.name = shorten_text(text, 100)  # An answer has it, because all tasks get each note.
+        self.is_retryable = can_reopen_task(blocked, self.last)
+        self.name = shorten_text(text, 100)  # For an answer: all tasks get each note.
         if records and not self.last.key.is_unique:
             self.name = f"{self.last.key.scope.split(' > ')[-1]}, {self.name}"
-        self.answer_prefix = f"{self.name}: "
-        accepted = [item for item in records if item.commit or item.outcome == Outcome.COMPLETED]
+        accepted = [item for item in records if item.commit or item.is_completed]
         self.files = list(dict.fromkeys(*record.files for record in [*accepted, self.last]))
 
     def build_json(self, has_repository: bool) -> Json:
@@ -1568,8 +1602,10 @@ class TaskResult:
     def render_blocked_task(self, program: str) -> str:
         paragraphs = [f"### {escape_markdown(self.text, 200)}"]
         if self.is_question:
-            paragraphs.append(render_code_block("Question:", self.summary))
-            paragraphs.append(render_code_block("Evidence:", self.evidence))
+            paragraphs += [
+                render_code_block("Question:", self.summary),
+                render_code_block("Evidence:", self.evidence),
+            ]
         else:  # The output of a check and the agent's command lines may contain secrets.
             file = add_label("Its last failure is in ", self.last.failure_path)
             reason = join_nonempty("\n", self.summary, file)
@@ -1577,20 +1613,20 @@ class TaskResult:
         if self.branch:
             paragraphs.append(f"To restore its changes, {RESTORE_HINT.format(self.branch)}.")
         if self.is_retryable:
-            command = render_steer_command(program, self.answer_prefix)
+            command = render_steer_command(program, f"{self.name}: ")
             title = "To answer:" if self.is_question else "To give a hint:"
             paragraphs.append(render_code_block(title, command))
         elif self.blocked_checkboxes:
             paragraphs.append(
-                f"To run it, edit line {self.blocked_checkboxes[0].line + 1} of the plan: change the"
-                " marker to `[ ]`, and write any answer on an indented line below."
+                f"To run it, edit line {self.blocked_checkboxes[0].line + 1} of the plan: change"
+                " the marker to `[ ]`, and write any answer on an indented line below."
             )
         return join_paragraphs(*paragraphs)
 
     def render_warnings(self, state: LoopState) -> str:
         options = state.options
         warnings = []
-        if self.last.outcome == Outcome.COMPLETED:
+        if self.last.is_completed:
             check_words = map(os.path.normpath, re.findall(SHELL_WORD, options.check))
             check_files = [word for word in check_words if word in self.files]
             build_files = [path for path in self.files if re.search(BUILD_FILE, path)]
@@ -1659,13 +1695,9 @@ def render_overview(state: LoopState, records: Records) -> str:
     ]
     if commit := get_last_nonempty(record.commit for record in records):
         items.append(f"Commits: `{state.commits.start_commit[:12]}..{commit[:12]}`")
-    verifiers = []
-    if options.check:
-        verifiers.append(f"the check ({escape_markdown(options.check)})")
-    if options.review:
-        verifiers.append("a review")
-    verified_by = " and ".join(verifiers) or "neither a check nor a review; only the agent"
-    items.append(f"Verified by: {verified_by}")
+    check = f"the check ({escape_markdown(options.check)})" if options.check else ""
+    verifiers = join_nonempty(" and ", check, "a review" if options.review else "")
+    items.append(f"Verified by: {verifiers or 'neither a check nor a review; only the agent'}")
     return format_list(f"# piloop report: {state.exit.status}\n", items)
 
 
@@ -1684,20 +1716,19 @@ def render_report(state: LoopState, records: Records, plan: Plan, program: str) 
         add_label(f"Iteration {number}: ", escape_markdown(record.note, MAX_TEXT_BYTES))
         for number, record in numbered
     ]
-    paragraphs = [render_overview(state, records)]
-    if state.exit.cause:
-        paragraphs.append(render_code_block("Details:", state.exit.evidence))
-    paragraphs += [
+    recent = numbered[-20:] if state.options.goal else []
+    report = join_paragraphs(
+        render_overview(state, records),
+        render_code_block("Details:", state.exit.evidence if state.exit.cause else ""),
         render_code_block("Warnings:", "\n".join(state.exit.warnings)),
         render_code_block("To continue:", "\n".join(list_next_commands(state, program))),
         add_label("## Blocked\n\n", join_paragraphs(*blocked)),
         format_list("## Inspect first\n", warnings),
         format_list("## Tasks\n", map(TaskResult.render_item, results)),
-    ]
-    if state.options.goal:
-        iterations = starmap(render_goal_iteration, numbered[-20:])
-        paragraphs.append(format_list("## Recent iterations\n", iterations))
-    return join_paragraphs(*paragraphs, format_list("## The agent's notes\n", notes)) + "\n"
+        format_list("## Recent iterations\n", starmap(render_goal_iteration, recent)),
+        format_list("## The agent's notes\n", notes),
+    )
+    return report + "\n"
 
 
 # === Policy =======================================================================================
@@ -1722,7 +1753,7 @@ COUNTED_OUTCOMES = *STALLS, Outcome.CONTINUED, Outcome.UNCONFIRMED
 PAUSE_SUMMARIES = frozendict(
     files="The agent's git command discarded uncommitted changes of earlier work. Restore them with"
     " the command in the details, which overwrites later edits, or resume to accept the loss.",
-    commits="A blocked task was not rolled back completely. Revert what is unwanted, then resume.",
+    commits="A blocked task was not rolled back completely. Revert the rest, then resume.",
     plan="Open tasks were closed or removed during an iteration, without verification. Reopen"
     " them, or resume to accept the changes.",
 )
@@ -1734,6 +1765,8 @@ class ErrorCategory(StrEnum):
     REQUEST = "request"
     UNKNOWN = "unknown"
 
+
+TRANSIENT, ACCOUNT, REQUEST, UNKNOWN = ErrorCategory
 
 MAX_RETRIES = frozendict(account=2, request=0)  # The other categories have a time limit.
 
@@ -1748,9 +1781,9 @@ REFUSAL = r"(?i)content.filter|refusal|refused to|prohibited.content|safety|reci
 # Each row is a category, a pattern for the HTTP status and a pattern for the message. The first
 # row that matches both applies.
 PROVIDER_ERROR_RULES = (
-    (ErrorCategory.TRANSIENT, r".*", r"will reset|\bresets\b|\breset (at|after|in)\b|resets_in"),
+    (TRANSIENT, r".*", r"will reset|\bresets\b|\breset (at|after|in)\b|resets_in"),
     (
-        ErrorCategory.ACCOUNT,
+        ACCOUNT,
         r".*",
         r"insufficient.(quota|balance|credit|funds)|credit balance|extra usage|spend(ing)? limit"
         r"|out of (credit|budget)|invalid.(grant|x-api-key|api.key)|(no|incorrect) api.key"
@@ -1760,22 +1793,22 @@ PROVIDER_ERROR_RULES = (
         r"|account is not active|not available on .{0,40}plan|subscription_sharing_\w+_usage_limit",
     ),
     # No retry of these can succeed, but the requests of other tasks can.
-    (ErrorCategory.REQUEST, r"4..|", r"request too large|tokens must be reduced|support image"),
-    (ErrorCategory.TRANSIENT, r"5..|408|429", r""),
-    (ErrorCategory.TRANSIENT, r"40[03]|", r"rate.?limit|usage.limit|too many requests|throttl"),
-    (ErrorCategory.ACCOUNT, r"40[1-4]", r""),
-    (ErrorCategory.ACCOUNT, r"400", r"refresh failed"),
-    (ErrorCategory.ACCOUNT, r"", r"access.?denied|unauthorized|token.{0,40} invalid|invalid model"),
-    (ErrorCategory.REQUEST, r"4..", r""),
-    (ErrorCategory.REQUEST, r"", REFUSAL),
+    (REQUEST, r"4..|", r"request too large|tokens must be reduced|support image"),
+    (TRANSIENT, r"5..|408|429", r""),
+    (TRANSIENT, r"40[03]|", r"rate.?limit|usage.limit|too many requests|throttl"),
+    (ACCOUNT, r"40[1-4]", r""),
+    (ACCOUNT, r"400", r"refresh failed"),
+    (ACCOUNT, r"", r"access.?denied|unauthorized|token.{0,40} invalid|invalid model"),
+    (REQUEST, r"4..", r""),
+    (REQUEST, r"", REFUSAL),
     (
-        ErrorCategory.TRANSIENT,
+        TRANSIENT,
         r"",
         r"fetch failed|conn(ect|reset)|timed? ?out|terminated|socket|network|side closed|overload"
         r"|unavailable|gateway|(server|returned).error|quota|limit reached|demand|can retry"
         r"|request to \S+ failed|malformed_response|cannot read properties",
     ),
-    (ErrorCategory.REQUEST, r"", r"context.(overflow|length|window)|prompt is too long"),
+    (REQUEST, r"", r"context.(overflow|length|window)|prompt is too long"),
 )
 HTTP_STATUS = r"(?:^|\(|[:.] |\b(?:http|error|status|code)\W{1,3})([45]\d\d)(?![^\s:),}])"
 DELAY_TERM = (
@@ -1826,19 +1859,19 @@ def classify_provider_error(message: str, now: float, is_retryable: bool = False
     status_match = re.search(HTTP_STATUS, text)
     status = status_match[1] if status_match else ""
     delay = max(0, parse_retry_delay(text, now))
-    category = ErrorCategory.TRANSIENT if delay or is_retryable else ErrorCategory.UNKNOWN
+    category = TRANSIENT if delay or is_retryable else UNKNOWN
     for rule_category, status_pattern, message_pattern in PROVIDER_ERROR_RULES:
         if re.fullmatch(status_pattern, status) and re.search(message_pattern, text):
             category = rule_category
             break
-    return ProviderError(category, delay if category == ErrorCategory.TRANSIENT else 0, message)
+    return ProviderError(category, delay if category == TRANSIENT else 0, message)
 
 
 def get_retry_delay(
     error: ProviderError, failure_count: int, elapsed: float, limit: float
 ) -> float:
     """Return the delay before the next retry, or infinity. `limit` is `--provider-wait`."""
-    if error.category == ErrorCategory.UNKNOWN:
+    if error.category == UNKNOWN:
         limit = min(limit, MAX_BACKOFF_SECONDS)
     remaining = limit - elapsed
     if error.delay >= remaining or failure_count > MAX_RETRIES.get(error.category, math.inf):
@@ -1850,10 +1883,10 @@ def get_retry_delay(
 
 def build_provider_failure(error: ProviderError) -> Exception:
     """Return what to raise for an error that is not retried."""
-    if error.category == ErrorCategory.ACCOUNT:
-        summary = "The provider rejected the account. Check the key, login, credit and model."
-    elif error.category == ErrorCategory.TRANSIENT:
-        summary = "The provider is unavailable beyond --provider-wait."
+    if error.category == ACCOUNT:
+        summary = "The provider reported an account error. Check the key, login, credit and model."
+    elif error.category == TRANSIENT:
+        summary = "The provider is unavailable for longer than --provider-wait allows."
     else:
         detail = shorten_text(error.message, 500)
         return IterationError(Outcome.BAD_REQUEST, "the provider rejected the request", detail)
@@ -1894,13 +1927,18 @@ def choose_retry(attempts: Records, run_count: int, options: Options, has_sessio
     return Retry.BLOCK if is_exhausted or last.outcome == Outcome.BLOCKED else Retry.NEW_SESSION
 
 
+def describe_stall(record: IterationRecord) -> str:
+    return record.reason or "the agent did not finish"
+
+
 def build_blocked_marker(record: IterationRecord, attempt_count: int) -> str:
     if record.outcome == Outcome.BLOCKED:
         text = shorten_text(record.summary, 300).translate(str.maketrans("[]", "()"))
         reason = re.sub(INLINE_MARKUP, r"\\\g<0>", text)  # A formatter would rewrite it.
     else:
-        cause = record.reason or "the agent did not finish"
-        reason = f"auto-blocked after {format_count(attempt_count, 'attempt')}; {cause}"
+        reason = (
+            f"auto-blocked after {format_count(attempt_count, 'attempt')}; {describe_stall(record)}"
+        )
     return f"[BLOCKED: {reason}]"
 
 
@@ -1908,17 +1946,20 @@ def is_auto_block(record: IterationRecord) -> bool:
     return bool(record.marker) and record.outcome != Outcome.BLOCKED
 
 
-def has_many_blocks(records: Records) -> bool:
+def has_consecutive_blocks(records: Records) -> bool:
     """Return whether the last five tasks were blocked, or the last three auto-blocked."""
-    ended = [item for item in records if item.marker or item.outcome == Outcome.COMPLETED]
-    blocked = [record for record in ended[-5:] if record.marker]
-    return len(blocked) == 5 or sum(map(is_auto_block, ended[-3:])) == 3
+    ended = [item for item in records if item.marker or item.is_completed]
+    return (
+        sum(bool(item.marker) for item in ended[-5:]) == 5
+        or sum(map(is_auto_block, ended[-3:])) == 3
+    )
 
 
 def parse_decision(arguments: Json, needs_work: bool, needs_delay: bool) -> Decision:
     """Raise ValueError for an invalid call of the decision tool. pi has checked the schema."""
+    kind = DecisionKind(arguments["decision"])
     decision = Decision(
-        DecisionKind(arguments["decision"]),
+        kind,
         arguments["summary"],
         arguments.get("evidence", ""),
         float(arguments.get("delay_seconds", 0)),
@@ -1926,16 +1967,16 @@ def parse_decision(arguments: Json, needs_work: bool, needs_delay: bool) -> Deci
     )
     if not decision.summary.strip():
         raise ValueError("summary must not be empty")
-    if decision.kind != DecisionKind.CONTINUE and not decision.evidence.strip():
-        raise ValueError(f"{decision.kind} requires evidence")
-    if decision.kind == DecisionKind.CONTINUE and needs_delay and "delay_seconds" not in arguments:
+    if kind != DecisionKind.CONTINUE and not decision.evidence.strip():
+        raise ValueError(f"{kind} requires evidence")
+    if kind == DecisionKind.CONTINUE and needs_delay and "delay_seconds" not in arguments:
         raise ValueError("continue requires delay_seconds")
-    if decision.kind == DecisionKind.COMPLETE and needs_work:
+    if kind == DecisionKind.COMPLETE and needs_work:
         raise ValueError("complete is invalid before any other tool call; verify the work first")
     return decision
 
 
-def answer_dialog(policy: str, method: str, choices: list[str]) -> Json:
+def answer_dialog(policy: str, method: str, choices: Lines) -> Json:
     if policy != "cancel" and method == "confirm":
         return {"confirmed": policy == "allow"}
     for choice in choices:
@@ -1948,10 +1989,11 @@ def answer_dialog(policy: str, method: str, choices: list[str]) -> Json:
 class RepetitionDetector:
     """Counts consecutive tool calls that repeat an earlier call and its result."""
 
+    repeat_count = 0
+
     def __init__(self) -> None:
         self.edits: set[int] = set()
         self.other_calls: set[int] = set()  # Since the last edit that was not a repeat.
-        self.repeat_count = 0
 
     def add_call(self, tool: str, call: str, result: str, seconds: float, is_error: bool) -> int:
         """Record a finished call, and return the number of consecutive repeats."""
@@ -1976,16 +2018,17 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     results = list_task_results(state, records, plan)
     blocked = [result for result in results if result.state == BLOCKED]
     if not blocked and not reason:
-        omitted = [item for item in results if item.state in (MANUAL, SKIPPED)]
-        lines = [f"{result.state}: {result.text}" for result in omitted]
+        lines = [
+            f"{item.state}: {item.text}" for item in results if item.state in (MANUAL, SKIPPED)
+        ]
         return LoopExit(
             Status.COMPLETED, summary, format_items(lines, "\n") or "Every task is done."
         )
     exit = LoopExit(Status.BLOCKED)
     lines = []
-    for task, result in zip(plan.list_tasks(BLOCKED), blocked, strict=True):
+    for result in blocked:
         hint = "" if result.is_retryable else " (to run it, edit its marker)"
-        lines.append(describe_blocked_task(plan, task) + hint)
+        lines.append(describe_blocked_task(result.text, result.blocked_checkboxes[0]) + hint)
         if result.is_question or not result.is_retryable:  # piloop did not write this reason.
             exit.origin = Origin.AGENT
     exit.evidence = format_items(lines, "\n")
@@ -1993,29 +2036,20 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     questions = [result for result in retryable if result.is_question][:MAX_QUESTIONS]
     headline = join_nonempty(". Question: ", reason, *(item.summary for item in questions[:1]))
     exit.summary = join_nonempty(": ", f"{summary}, {len(blocked)} blocked", headline)
-    exit.answer_prefixes = [result.answer_prefix for result in questions]
-    # `resume` reopens what was answered. A check that never passed is not the tasks' fault.
+    exit.answer_prefixes = [f"{result.name}: " for result in questions]
+    # `resume` reopens what was answered. After a repair of the check, all tasks can be retried.
     is_check_unusable = state.options.check and not state.check.passed
     if retryable and not questions and (is_check_unusable or not reason):
         exit.resume_options = "--retry-blocked"
     return exit
 
 
-def select_tasks_to_reopen(
-    results: list[TaskResult], notes: list[str], last_exit: LoopExit, retry_blocked: bool
-) -> Nodes:
-    """Return the blocked checkboxes that `--retry-blocked` or the pending `notes` reopen."""
-    blocked = [result for result in results if result.state == BLOCKED]
-    # The longest name matches first, because it may contain another.
-    names = sorted((re.escape(result.name) for result in blocked), key=len, reverse=True)
+def list_answered_tasks(results: list[TaskResult], notes: Lines, exit: LoopExit) -> Lines:
+    """Return the blocked tasks that `notes` name, or else those whose questions `exit` printed."""
+    names = [re.escape(result.name) for result in results if result.state == BLOCKED]
+    names.sort(key=len, reverse=True)  # The longest must match first, as it may contain another.
     named = re.findall(rf"(?<!\w)(?:{'|'.join(names)})(?!\w)", "\n".join(notes))
-    if notes and not named:
-        named = [prefix.removesuffix(": ") for prefix in last_exit.answer_prefixes]
-    return [
-        result.blocked_checkboxes[0]
-        for result in blocked
-        if result.is_retryable and (retry_blocked or result.name in named)
-    ]
+    return named or [prefix.removesuffix(": ") for prefix in exit.answer_prefixes if notes]
 
 
 # === Persistence ==================================================================================
@@ -2028,13 +2062,14 @@ HISTORY_FILE = "history.jsonl"
 PLAN_COPY_FILE = "plan.md"  # The version of the plan that the last record refers to.
 PROMPT_COPY_FILE = "prompt.md"
 IGNORED_FILE = "ignored"  # What git has ignored during this loop.
+PLAN_COPY_HINT = "The last copy of the plan is .piloop/plan.md."
 LOG_PATH = ".piloop/log"
 
 
 def read_text(path: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Return the UTF-8 contents of a file, or of stdin for "-"."""
     name = "Standard input" if path == "-" else path
-    if path != "-" and not os.path.isfile(path):
+    if path != "-" and not isfile(path):
         raise UsageError(f"{name} does not exist, or is not a regular file.")
     try:
         with open(os.dup(0) if path == "-" else path, "rb") as file:
@@ -2051,7 +2086,7 @@ def read_text(path: str, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def read_raw_text(path: str | Path, max_bytes: int = -1) -> str:
     """Return text that `write_atomically` writes back byte for byte, or "" if there is no file."""
-    if os.path.isfile(path):  # Opening a FIFO would block.
+    if isfile(path):  # Opening a FIFO would block.
         with suppress(FileNotFoundError), open(path, "rb") as file:
             return os.fsdecode(file.read(max_bytes))
     return ""
@@ -2061,6 +2096,10 @@ def get_file_size(path: str | Path) -> int:
     with suppress(OSError):
         return os.lstat(path).st_size
     return 0
+
+
+def remove_file(path: str | Path) -> None:
+    Path(path).unlink(missing_ok=True)
 
 
 def write_text(path: str | Path, text: str, mode: str, sync: bool = True) -> None:
@@ -2076,7 +2115,7 @@ def write_atomically(path: Path, text: str, expected_text: str | None = None) ->
     """Replace a file durably. Return False if it no longer contains `expected_text`."""
     temporary_path = path.with_name(f".{path.name[:50]}.piloop-tmp")
     try:
-        temporary_path.unlink(missing_ok=True)
+        remove_file(temporary_path)
         write_text(temporary_path, text, "xb")
         with suppress(OSError):  # The file is new, or chown fails in a user namespace.
             status = path.stat()
@@ -2090,7 +2129,7 @@ def write_atomically(path: Path, text: str, expected_text: str | None = None) ->
             raise
         write_text(path, text, "r+b")  # A bind-mounted file cannot be replaced.
     finally:
-        temporary_path.unlink(missing_ok=True)
+        remove_file(temporary_path)
     directory = os.open(path.parent, os.O_RDONLY)
     with suppress(OSError):  # Some file systems cannot sync a directory.
         os.fsync(directory)
@@ -2098,9 +2137,9 @@ def write_atomically(path: Path, text: str, expected_text: str | None = None) ->
     return True
 
 
-def try_lock(descriptor: int, shared: bool = False) -> bool:
+def try_lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> bool:
     with suppress(BlockingIOError):
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
         return True
     return False
 
@@ -2110,7 +2149,7 @@ def get_path_hash() -> str:
 
 
 def serialize(value: object) -> str:
-    return json.dumps(value, default=vars) + "\n"
+    return dumps(value, default=vars) + "\n"
 
 
 def deserialize[T](kind: type[T], data: Any) -> T:
@@ -2160,7 +2199,7 @@ def build_format_1_records(old: Json, plan: Plan) -> list[Json]:
         "task": goal or "(iterations from before records were kept)",
         "outcome": "continued",
         "summary": "\n".join(handover["summaries"]),
-        "seconds": old["counters"]["seconds_worked"],
+        "seconds": old["seconds_worked"],
         "sessions": [old["session"]] if old["session"] else [],
         "is_closed": True,
     }
@@ -2177,7 +2216,7 @@ def build_format_1_records(old: Json, plan: Plan) -> list[Json]:
     return [totals, unfinished | build_migrated_keys(plan, old["task"], claimed)]
 
 
-def list_format_2_notes(old: Json) -> list[str]:
+def list_format_2_notes(old: Json) -> Lines:
     return [join_nonempty(": ", note["task"], note["text"]) for note in old["notes"]]
 
 
@@ -2185,10 +2224,11 @@ def migrate_format_2_record(old: Json, plan: Plan) -> Json:
     """Return a record of format 3. `plan` is the copy that its key refers to."""
     if "result" not in old:  # A crash followed the write of the migrated records.
         return old
-    kind = old["result"]["kind"]
-    decision = old["result"]["decision"]
+    result = old["result"]
+    kind = result["kind"]
+    decision = result["decision"]
     outcome = FORMAT_2_OUTCOMES.get(decision["verdict"] if kind == "decided" else kind, "error")
-    error = join_nonempty(": ", "" if kind == "decided" else kind, old["result"]["detail"])
+    error = join_nonempty(": ", "" if kind == "decided" else kind, result["detail"])
     reason, _, output = (old["refusal"]["reason"] or error).partition(":\n")
     if outcome == "completed" and old["step"] != "finish":
         outcome = "rejected" if reason else "interrupted"
@@ -2218,73 +2258,64 @@ def migrate_format_2_record(old: Json, plan: Plan) -> Json:
     }
 
 
-def migrate_format_2_fields(old: Json, records: list[Json]) -> Json:
-    """Return the fields of format 3 that format 1 lacks or stores differently."""
+def migrate_to_format_3(state: Json, records: list[Json], plan_text: str) -> None:
+    """Convert the state and all records of a loop of format 1 or 2, in place."""
+    if state["version"] == 1 or state["record"]["any_box"]:
+        state["options"]["unit"] = "box"
+    plan = Plan(plan_text, state["options"]["unit"])
+    state |= state["counters"] | {
+        "exit": state["halt"],
+        "started_at": state["started"],
+        "elapsed_seconds": state["elapsed"],
+        "next_iteration_at": state["wake_at"],
+        "pending_notes": state["notes"],
+    }
+    if state["version"] == 1:
+        records[:] = build_format_1_records(state, plan)
+        return
+    records[:] = [migrate_format_2_record(record, plan) for record in records]
     commits = [record["commit"] for record in records if record["commit"]]
-    baseline = old["baseline"]
-    state = {
-        "is_detached": old["detached"],
-        "pending_notes": list_format_2_notes(old),
+    baseline = state["baseline"]
+    state |= {
+        "is_detached": state["detached"],
+        "pending_notes": list_format_2_notes(state),
+        "pending_pauses": {"plan": [*record.get("unverified", []) for record in records]},
         "check": baseline | {"passed": not baseline["failure"] and not baseline["task"]},
         "git": {
-            "start_commit": commits[0][:11] + "~" if commits else old["base"]["head"],
-            "branch": old["branch"],
-            "base_commit": old["base"]["head"],
-            "base_tree": old["base"]["tree"] or old["review_base"],
-            "pause_commit": old["left"]["head"],
-            "pause_tree": old["left"]["tree"],
-            "agent_staged": old["left"]["left_out"],
+            "start_commit": commits[0][:11] + "~" if commits else state["base"]["head"],
+            "branch": state["branch"],
+            "base_commit": state["base"]["head"],
+            "base_tree": state["base"]["tree"] or state["review_base"],
+            "pause_commit": state["left"]["head"],
+            "pause_tree": state["left"]["tree"],
+            "agent_staged": state["left"]["left_out"],
         },
     }
-    if unverified := [*record["unverified"] for record in records]:
-        state["pending_pauses"] = {"plan": unverified}
     if any(record["marker"] for record in records):
-        state["exit"] = old["halt"] | {"resume_options": "--retry-blocked"}
-    return state
+        state["exit"]["resume_options"] = "--retry-blocked"
 
 
-def migrate_to_format_3(old: Json, records: list[Json], plan_text: str) -> tuple[Json, list[Json]]:
-    """Return the state and all records of a loop of format 1 or 2."""
-    if old["version"] == 1 or old["record"]["any_box"]:
-        old["options"]["unit"] = "box"
-    plan = Plan(plan_text, old["options"]["unit"])
-    state = old | old["counters"]
-    state |= {
-        "exit": old["halt"],
-        "started_at": old["started"],
-        "elapsed_seconds": old["elapsed"],
-        "next_iteration_at": old["wake_at"],
-        "pending_notes": old["notes"],
-    }
-    if old["version"] == 1:
-        return state, build_format_1_records(old, plan)
-    records = [migrate_format_2_record(record, plan) for record in [*records, old["record"]]]
-    return state | migrate_format_2_fields(old, records), records
-
-
-def migrate_format_3_record(old: Json) -> Json:
-    if "phase" in old:  # A crash followed the write of the migrated records.
-        return old
-    record = old.copy()
-    if old.get("outcome") == "running":
+def migrate_format_3_record(record: Json) -> None:
+    if "phase" in record:  # A crash followed the write of the migrated records.
+        return
+    if record.get("outcome") == "running":
         record["outcome"] = Outcome.INTERRUPTED
-    elif old.get("outcome") == "processes_running":
-        record |= {"outcome": Outcome.UNCONFIRMED, "observations": {"processes": [old["output"]]}}
-    if old.get("is_closed"):
+    elif record.get("outcome") == "processes_running":
+        record["outcome"] = Outcome.UNCONFIRMED
+        record["observations"] = {"processes": [record["output"]]}
+    if record.get("is_closed"):
         record["phase"] = Phase.CLOSED
-    elif old["is_finalized"]:
+    elif record["is_finalized"]:
         record["phase"] = Phase.FINALIZED
-    elif old.get("is_verified") or old.get("commit_parent"):
+    elif record.get("is_verified") or record.get("commit_parent"):
         record["phase"] = Phase.ACCEPTING
-    else:
-        record["phase"] = Phase.WORKING
-    return record
 
 
-def migrate_to_format_4(old: Json, records: list[Json]) -> tuple[Json, list[Json]]:
-    """Return the state and all records of a loop of format 3."""
-    git = old.get("git", {})
-    records = list(map(migrate_format_3_record, records))
+def migrate_to_format_4(state: Json, records: list[Json]) -> None:
+    """Convert the state and all records of a loop of format 3, in place."""
+    git = state.get("git", {})
+    for record in records:
+        migrate_format_3_record(record)
     checkpoints = {
         name: {"head": git.get(f"{name}_commit", ""), "tree": git.get(f"{name}_tree", "")}
         for name in ("base", "pause", "review")
@@ -2292,36 +2323,37 @@ def migrate_to_format_4(old: Json, records: list[Json]) -> tuple[Json, list[Json
     checkpoints["pause"]["staged_exclusions"] = git.get("agent_staged", [])
     if checkpoints["review"]["tree"]:
         records[-1]["phase"] = Phase.REVIEWING
-    records[-1]["session"] = old["session"]
-    if old["exit"].get("has_question"):
+    records[-1]["session"] = state["session"]
+    exit = state["exit"]
+    if exit.get("has_question"):
         asked = [item["task"] for item in records if item["outcome"] == Outcome.BLOCKED]
-        prefixes = [f"{task}: " for task in asked if task[:80] in old["exit"]["evidence"]]
-        old["exit"]["answer_prefixes"] = list(dict.fromkeys(prefixes)) or [""]
+        prefixes = [f"{task}: " for task in asked if task[:80] in exit["evidence"]]
+        exit["answer_prefixes"] = list(dict.fromkeys(prefixes)) or [""]
     backups = {item["branch"]: item["files"] for item in records if item.get("branch")}
-    commits = {"accepted_commit": git.get("base_commit", ""), "backups": backups}
-    state = old | {
+    commits = {"accepted_commit": checkpoints["base"]["head"], "backups": backups}
+    state |= {
         "version": STATE_VERSION,
-        "totals": old | {"seconds": old["elapsed_seconds"]},
-        "model": Model(old["model"]),
+        "totals": state | {"seconds": state["elapsed_seconds"]},
+        "model": Model(state["model"]),
         "work_tree": checkpoints | {"allowed_paths": git.get("user_staged", [])},
         "commits": git | checkpoints | commits,
     }
-    return state, records
 
 
-def migrate_state(old: Json, directory: StateDirectory) -> Json:
-    """Return a state of any released format in the current one, and update the other files."""
-    count = old.get("record_count", old.get("recorded", 0))
-    records = list(map(json.loads, directory.read(RECORDS_FILE).splitlines()[:count]))
-    if old["version"] == 1:
-        directory.queue_write(PLAN_COPY_FILE, old["claim"]["plan"])
-    if old["version"] < 3:
-        old, records = migrate_to_format_3(old, records, directory.read(PLAN_COPY_FILE))
+def migrate_state(state: Json, directory: StateDirectory) -> None:
+    """Convert a state of any released format, in place. Other files change in memory."""
+    count = state.get("record_count", state.get("recorded", 0))
+    records = list(map(loads, directory.read(RECORDS_FILE).splitlines()[:count]))
+    if state["version"] == 1:
+        directory.files[PLAN_COPY_FILE] = state["claim"]["plan"]
     else:
-        records.append(old["record"])
-    state, records = migrate_to_format_4(old, records)
-    directory.queue_write(RECORDS_FILE, "".join(map(serialize, records[:-1])))
-    return state | {"record": records[-1], "record_count": len(records) - 1}
+        records.append(state["record"])
+    if state["version"] < 3:
+        migrate_to_format_3(state, records, directory.read(PLAN_COPY_FILE))
+    migrate_to_format_4(state, records)
+    state["record"] = records.pop()
+    state["record_count"] = len(records)
+    directory.files[RECORDS_FILE] = "".join(map(serialize, records))
 
 
 @contextmanager
@@ -2330,7 +2362,7 @@ def reject_invalid_contents(name: str) -> Iterator[None]:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
         raise UsageError(
-            f"Cannot read .piloop/{name}: {error}. Repair it, or move .piloop away to start a new"
+            f"Cannot read .piloop/{name}: {error}. Repair it, or rename .piloop to start a new"
             " loop; the plan keeps its progress."
         ) from error
 
@@ -2338,11 +2370,11 @@ def reject_invalid_contents(name: str) -> Iterator[None]:
 class StateDirectory:
     """The files of `.piloop/`. The agent may delete it, so every file is also kept in memory."""
 
+    link_paths: tuple[Path, Path] | None = None  # The target, and git's `info/exclude`.
+
     def __init__(self) -> None:
         self.files = {".gitignore": "*\n"}
-        self.queued_names: set[str] = set()  # Changed in memory only, until `write_queued_files`.
         self.unwritten_names: set[str] = set()
-        self.link_paths: tuple[Path, Path] | None = None  # The target, and git's `info/exclude`.
 
     def use_git_directory(self, git_directory: Path, exclude_file: Path) -> None:
         """Make a new `.piloop` a symlink into `git_directory`, which linters do not search."""
@@ -2363,7 +2395,7 @@ class StateDirectory:
 
     def handle_deleted_link(self, should_restore: bool) -> None:
         """Restore a `.piloop` that `git clean -x` or the user has deleted, or discard its loop."""
-        if self.link_paths and not os.path.lexists(STATE_DIRECTORY):
+        if self.link_paths and not lexists(STATE_DIRECTORY):
             target, _ = self.link_paths
             if should_restore and target.is_dir():
                 self.create()
@@ -2371,7 +2403,7 @@ class StateDirectory:
                 shutil.rmtree(target, ignore_errors=True)
 
     def create(self) -> None:
-        Path(STATE_DIRECTORY).unlink(missing_ok=True)  # A symlink whose target was deleted.
+        remove_file(STATE_DIRECTORY)  # A symlink whose target was deleted.
         if self.link_paths:
             target, exclude_file = self.link_paths
             with suppress(OSError):  # The git directory is not writable, or was deleted.
@@ -2379,12 +2411,12 @@ class StateDirectory:
                 if STATE_DIRECTORY not in read_raw_text(exclude_file).splitlines():
                     exclude_file.parent.mkdir(exist_ok=True)
                     write_text(exclude_file, f"\n{STATE_DIRECTORY}\n", "ab")
-                os.symlink(os.path.relpath(target), STATE_DIRECTORY)
+                os.symlink(relpath(target), STATE_DIRECTORY)
         os.makedirs(STATE_DIRECTORY, 0o700, exist_ok=True)
 
     def remove(self) -> None:
-        shutil.rmtree(os.path.realpath(STATE_DIRECTORY), ignore_errors=True)
-        Path(STATE_DIRECTORY).unlink(missing_ok=True)
+        shutil.rmtree(realpath(STATE_DIRECTORY), ignore_errors=True)
+        remove_file(STATE_DIRECTORY)
 
     def read(self, name: str) -> str:
         if name not in self.files and (text := read_raw_text(f"{STATE_DIRECTORY}/{name}")):
@@ -2397,17 +2429,9 @@ class StateDirectory:
             self.unwritten_names.add(name)
         self.flush()
 
-    def queue_write(self, name: str, text: str) -> None:
-        self.files[name] = text
-        self.queued_names.add(name)
-
-    def write_queued_files(self) -> None:
-        self.unwritten_names |= self.queued_names
-        self.flush()
-
     def write_copy(self, name_format: str, text: str) -> str:
         """Save `text` in a new file, and return its path."""
-        name = name_format.format(time.time_ns())
+        name = name_format.format(time_ns())
         self.write(name, text)
         return f"{STATE_DIRECTORY}/{name}"
 
@@ -2420,7 +2444,7 @@ class StateDirectory:
         """Write each file that has changed or was deleted. Return the directory's entries."""
         for _ in range(100):
             with suppress(FileNotFoundError):  # The directory is being deleted.
-                if not os.path.exists(STATE_DIRECTORY):
+                if not exists(STATE_DIRECTORY):
                     self.create()
                 entries = os.listdir(STATE_DIRECTORY)
                 for name, text in self.files.items():
@@ -2430,11 +2454,14 @@ class StateDirectory:
                         write_atomically(path, text)
                         self.unwritten_names.discard(name)
                 return entries
-        raise OSError("Cannot recreate .piloop: another process keeps deleting it")
+        raise OSError("Cannot recreate .piloop: another process deleted it 100 times")
 
 
 class StateStore:
     """Loads and saves the state and the records of the directory's loop."""
+
+    is_new = True  # No loop is stored, or `state` replaces an ended one.
+    is_active = False  # Start-up validation has passed, so the stored loop may change.
 
     def __init__(self) -> None:
         # The lock is on the project directory, because `git clean -fdx` deletes a lock file.
@@ -2442,30 +2469,28 @@ class StateStore:
         self.directory = StateDirectory()
         self.state = LoopState()
         self.records: Records = []  # The last one is `state.record`.
-        self.is_new = True  # No loop is stored, or `state` replaces an ended one.
-        self.is_active = False  # Start-up validation has passed, so the stored loop may change.
 
     def load_read_only(self, includes_startup: bool = False) -> bool:
         """Load the state without keeping the lock. Return whether another process holds it."""
-        is_locked = not try_lock(self.lock_descriptor, shared=True)
+        is_locked = not try_lock(self.lock_descriptor, fcntl.LOCK_SH)
         is_starting = includes_startup and is_locked and self.directory.read(STARTING_FILE)
         self.load(is_locked, STARTING_FILE if is_starting else STATE_FILE)
         os.close(self.lock_descriptor)
         return is_locked
 
     def load(self, has_process: bool = False, name: str = STATE_FILE) -> None:
-        # The agent may delete `.piloop` between two steps, so the read comes first.
-        if not self.directory.read(name) and not os.path.exists(f"{STATE_DIRECTORY}/{name}"):
-            return
         with reject_invalid_contents(name):
-            data = json.loads(self.directory.read(name))
+            text = self.directory.read(name)  # `.piloop` may be deleted after a test for it.
+            if not text and not exists(f"{STATE_DIRECTORY}/{name}"):
+                return
+            data = loads(text)
             if data["version"] > STATE_VERSION:
-                raise UsageError("A newer piloop wrote .piloop/state.json. Use that version.")
+                raise UsageError(".piloop/state.json has a newer format. Upgrade piloop.")
             if data["version"] < STATE_VERSION:
-                data = migrate_state(data, self.directory)
+                migrate_state(data, self.directory)
             self.state = deserialize(LoopState, data)
         if self.state.is_running and not has_process:
-            summary = "piloop was killed, or the host stopped."
+            summary = "piloop was killed, or the host shut down."
             self.state.exit = LoopExit(Status.INTERRUPTED, summary)
         self.is_new = False
         self.update_elapsed_time()
@@ -2473,14 +2498,9 @@ class StateStore:
     def load_records(self) -> None:
         with reject_invalid_contents(RECORDS_FILE):
             lines = self.directory.read(RECORDS_FILE).splitlines()[: self.state.record_count]
-            self.records = [deserialize(IterationRecord, json.loads(line)) for line in lines]
+            self.records = [deserialize(IterationRecord, loads(line)) for line in lines]
         if self.state.totals.iterations:
             self.records.append(self.state.record)
-
-    def load_archive(self) -> None:
-        """Read the files of earlier loops, so that they are recreated after a deletion."""
-        for name in [HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY)]:
-            self.directory.read(name)
 
     def load_plan(self) -> Plan:
         """Return the plan for the report. The file may contain claims, or the next loop's plan."""
@@ -2488,27 +2508,27 @@ class StateStore:
         text = self.directory.read(PLAN_COPY_FILE)
         if not text or not (state.record.is_active or state.has_ended):
             with suppress(UsageError):
-                return PlanFile(state.options).read()
+                text = read_text(state.options.plan, MAX_PLAN_BYTES)
         return Plan(text, state.options.unit)
 
-    def activate(self) -> None:
-        """Take ownership of the stored files. Before this call, the stored loop is unchanged."""
-        self.directory.write_queued_files()
+    def enable_writes(self) -> None:
+        """Enable writes to the stored loop. Until then, only `STARTING_FILE` changes."""
+        self.directory.unwritten_names |= {PLAN_COPY_FILE, RECORDS_FILE}  # After a migration.
         self.is_active = True
         self.save_records()
         self.directory.write(STARTING_FILE, "")
 
     def update_elapsed_time(self) -> None:
         if self.state.is_running:
-            self.state.totals.seconds = max(0, time.time() - self.state.started_at)
+            self.state.totals.seconds = max(0, time() - self.state.started_at)
 
     def save(self) -> None:
         self.update_elapsed_time()
+        self.state.record_count = max(0, len(self.records) - 1)
         self.directory.write(STATE_FILE if self.is_active else STARTING_FILE, serialize(self.state))
 
     def save_records(self) -> None:
         self.directory.write(RECORDS_FILE, "".join(map(serialize, self.records[:-1])))
-        self.state.record_count = len(self.records[:-1])
         self.save()
 
     def add_record(self, record: IterationRecord) -> None:
@@ -2516,7 +2536,6 @@ class StateStore:
         state = self.state
         if self.records:
             self.directory.append(RECORDS_FILE, serialize(state.record))
-        state.record_count = len(self.records)
         self.records.append(record)
         record.session = state.record.session
         record.iterations = 1
@@ -2531,10 +2550,17 @@ class StateStore:
         record.phase = phase
         self.save()
 
+    def save_exit(self, exit: LoopExit) -> None:
+        self.update_elapsed_time()
+        self.state.exit = exit
+        self.save()
+        if self.state.has_ended:
+            self.archive_loop()
+
     def get_report_name(self) -> str:
         return f"reports/{datetime.fromtimestamp(self.state.started_at):%Y%m%d-%H%M%S-%f}.md"
 
-    def archive(self) -> None:
+    def archive_loop(self) -> None:
         """Save the history entry and the report, in place of those from an earlier completion."""
         state = self.state
         entries = self.directory.read(HISTORY_FILE).splitlines(keepends=True)
@@ -2542,151 +2568,6 @@ class StateStore:
         self.directory.write(HISTORY_FILE, "".join(others) + serialize(build_envelope(state)))
         report = render_report(state, self.records, self.load_plan(), "piloop")
         self.directory.write(self.get_report_name(), report)
-
-
-class PlanFile:
-    """Reads the plan, and changes its markers without overwriting a concurrent edit."""
-
-    def __init__(self, options: Options) -> None:
-        self.name = options.plan
-        self.plan = Plan("", options.unit)  # The last version that was read or written.
-
-    @property
-    def path(self) -> Path:
-        return Path(self.name).resolve()
-
-    def parse(self, text: str) -> Plan:
-        if text == self.plan.text:
-            return self.plan
-        if max(map(text.count, "\r\n")) > MAX_PLAN_LINES:
-            raise UsageError(f"The plan exceeds the limit of {MAX_PLAN_LINES} lines. Split it.")
-        return Plan(text, self.plan.unit)
-
-    def read(self) -> Plan:
-        for _ in range(20):  # While an editor saves, the file can be missing or empty.
-            if not self.plan.text or get_file_size(self.name):
-                break
-            time.sleep(0.05)
-        self.plan = self.parse(read_text(self.name, MAX_PLAN_BYTES))
-        return self.plan
-
-    def update(self, edit: Callable[[Plan], Plan]) -> Plan:
-        for _ in range(10):
-            current = self.read()
-            self.plan = edit(current)
-            if self.plan.text == current.text or write_atomically(
-                self.path, self.plan.text, current.text
-            ):
-                return self.plan
-        raise UsageError(f"Cannot update {self.name}: another process keeps writing it.")
-
-    def set_marker(self, keys: list[TaskKey], marker: str, state: TaskState) -> Plan:
-        return self.update(lambda plan: plan.replace_markers(keys, marker, state))
-
-
-GIT_COMMAND = r"\bgit\b[^|;&\n]{0,200}?\s"  # With any options, up to the subcommand.
-GIT_DISCARD_COMMAND = r"""(?x) \bgit (?: \s+ -[Cc] \s+ \S+ | \s+ --\S+ )* \s+ (?:
-      checkout \b (?! [^|;&\n]* \s -\w*[bB]\b )
-    | restore \b (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
-    | reset \b [^|;&\n]* \s --hard
-    | clean \b (?! [^|;&\n]* \s (?:--dry-run|-\w*n) )
-    | stash \s+ (?:drop|clear) )
-"""
-GIT_REWRITE_COMMAND = GIT_COMMAND + (
-    r"(?:checkout|restore|reset|stash|clean|switch|pull|merge|rebase|cherry-pick|revert|apply|am"
-    r"|rm|mv)\b"
-)
-IN_PLACE_EDIT = r"\b(?:sed|perl)\b[^|;&\n]{0,500}\s(?:-\w*i|--in-place)|\*\.md\b"
-
-
-class PlanGuard:
-    """Undoes the agent's destructive edits of the plan, unless another edit has followed them.
-
-    Whatever it misses, `PlanLoop.audit_plan` finds.
-    """
-
-    def __init__(self, file: PlanFile) -> None:
-        self.file = file
-        self.assigned_keys: list[TaskKey] = []
-        # By the agent during this task, normalized. One that it has removed again has the count 0.
-        self.added_lines: Counter[str] = Counter()
-        self.call_ids: set[str] = set()  # The calls of one message run in parallel.
-        self.calls_started_at = 0.0
-        self.ran_git = False
-        # The plan before and after the agent's edits. They are equal unless one was destructive.
-        self.before = self.after = ""
-
-    def read_file(self) -> str:
-        return read_raw_text(self.file.name, 2 * MAX_PLAN_BYTES)
-
-    def begin_call(self, call_id: str, call: str) -> bool:
-        """Return whether `call` may change the plan. If so, `end_calls` must follow it."""
-        names = "|".join(re.escape(path.name) for path in (Path(self.file.name), self.file.path))
-        runs_git = bool(re.search(GIT_REWRITE_COMMAND, call))
-        if not runs_git and not re.search(rf"(?i:(?<![\w-])({names}))|{IN_PLACE_EDIT}", call):
-            return False
-        if not self.call_ids:
-            self.calls_started_at = time.time()
-            if not self.can_restore():
-                self.before = self.after = self.read_file()
-                self.ran_git = False
-        self.ran_git |= runs_git
-        self.call_ids.add(call_id)
-        return True
-
-    def end_calls(self, *call_ids: str) -> None:
-        self.call_ids.difference_update(call_ids)
-        if self.call_ids or (text := self.read_file()) == self.after:
-            return
-        self.after = text
-        # A plan that is missing or too large counts as damaged.
-        with suppress(OSError, UsageError):
-            # ctime is like mtime, but also changes when a file is moved.
-            if self.calls_started_at + 1 < self.file.path.stat().st_ctime < time.time() - 1:
-                self.before = text  # The user changed it during a long call.
-            before = self.file.parse(self.before)
-            after = self.file.read()
-            if count_removed_lines(before, after, self.assigned_keys) <= self.added_lines:
-                old_lines, new_lines = count_normalized_lines(before), count_normalized_lines(after)
-                self.added_lines.update(new_lines - old_lines)
-                self.added_lines.subtract(old_lines - new_lines)
-                self.before = text
-
-    def can_restore(self) -> bool:
-        return self.before != self.after and self.read_file() == self.after
-
-    def find_agent_block(self) -> Decision | None:
-        """Return a block if the agent marked its own task blocked, manual or skipped."""
-        if self.ran_git or not self.can_restore():
-            return None
-        plan = Plan(self.after, self.file.plan.unit)
-        nodes = plan.find_checkboxes(self.assigned_keys, BLOCKED, MANUAL, SKIPPED)
-        if not nodes:
-            return None
-        evidence = f"The agent marked the task {nodes[0].state}."
-        summary = nodes[0].label.partition(":")[2].strip()
-        return Decision(DecisionKind.BLOCK, summary or evidence, evidence)
-
-    def restore_plan(self, directory: StateDirectory) -> str:
-        """Undo the agent's destructive edits. Return the path of the overwritten text, or ""."""
-        if self.call_ids:
-            self.end_calls(*self.call_ids)
-        copy_path = ""
-        if self.can_restore():
-            copy_path = directory.write_copy("overwritten-{}.md", self.after)
-            self.file.path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.file.path, self.before, self.after)
-        self.before = self.after
-        return copy_path
-
-    def is_reworded(self, given_lines: list[str], plan: Plan, task: PlanNode) -> bool:
-        """Return whether `task` differs from `given_lines`, other than by the agent's additions."""
-
-        def join_words(lines: list[str]) -> str:
-            texts = map(normalize_line, lines)
-            return "".join(text for text in texts if text not in self.added_lines)
-
-        return join_words(given_lines) != join_words(plan.lines[task.line : task.end + 1])
 
 
 # === Processes ====================================================================================
@@ -2714,7 +2595,7 @@ def write_output(text: str) -> None:
 
 
 def format_log_line(kind: str, text: str) -> str:
-    return f"{time.strftime('%H:%M:%S')} {kind:<7} {shorten_text(text, 4 * KB)}\n"
+    return f"{strftime('%H:%M:%S')} {kind:<7} {shorten_text(text, 4 * KB)}\n"
 
 
 class Logger:
@@ -2724,28 +2605,27 @@ class Logger:
     is_stdout_closed = False
     error: OSError | None = None
     last_line_at = 0.0
-
-    def __init__(self) -> None:
-        self.unwritten_texts: dict[str, str] = {}  # By the path of a log file.
+    unwritten_texts: dict[str, str] = {}  # By the path of a log file.
 
     @cached_property
     def stdout_queue(self) -> queue.Queue[str]:
         # O_NONBLOCK is not an option: the user's shell shares the file description.
         lines: queue.Queue[str] = queue.Queue(5000)
-        threading.Thread(target=self.write_stdout, args=[lines], daemon=True).start()
-        return lines
 
-    def write_stdout(self, lines: queue.Queue[str]) -> None:
-        while True:
-            try:
-                write_output(lines.get())
-            except OSError:
-                self.is_stdout_closed = True
-            lines.task_done()
+        def write_stdout() -> None:
+            while True:
+                try:
+                    write_output(lines.get())
+                except OSError:
+                    self.is_stdout_closed = True
+                lines.task_done()
+
+        threading.Thread(target=write_stdout, daemon=True).start()
+        return lines
 
     def log(self, kind: str, text: str) -> None:
         line = format_log_line(kind, text)
-        self.last_line_at = time.time()
+        self.last_line_at = time()
         for path in filter(None, [LOG_PATH, self.options.log]):
             unwritten_text = self.unwritten_texts.pop(path, "") + line
             try:
@@ -2779,19 +2659,20 @@ def warn_once(text: str) -> None:
 
 
 class Reactor:
-    """The only place that waits: it reads every pipe and runs the periodic work."""
+    """Waits for a condition, while it reads every pipe and runs the periodic work."""
+
+    clock = 0.0  # Seconds, without the time for which the process or host was suspended.
+    last_monotonic = next_tick = 0.0
+    is_forced = False  # A second signal has arrived.
 
     def __init__(self) -> None:
         self.children: set[ChildProcess] = set()
-        self.clock = 0.0  # Seconds, without the time for which the process or host was suspended.
-        self.last_monotonic = self.next_tick = 0.0
-        self.is_forced = False  # A second signal has arrived.
-        self.on_tick: Callable[[], None] = lambda: None
+        self.on_tick: Callback = lambda: None
         self.raise_interrupt = self.on_tick
 
     @cached_property
     def run_tag(self) -> str:
-        return f"{get_directory_tag()}{os.getpid()}.{time.time_ns()}-"
+        return f"{get_directory_tag()}{os.getpid()}.{time_ns()}-"
 
     @cached_property
     def selector(self) -> selectors.BaseSelector:
@@ -2804,7 +2685,7 @@ class Reactor:
         return selector
 
     def update_clock(self) -> float:
-        now = time.monotonic()
+        now = monotonic()
         # No wait is longer than a tick, so a much longer step means that the process was stopped.
         self.clock += min(now - self.last_monotonic, 2 * TICK_SECONDS)
         self.last_monotonic = now
@@ -2853,23 +2734,24 @@ class CommandResult(NamedTuple):
         return f"failed with code {self.exit_code}" if self.exit_code else "passed"
 
 
-def get_tail(output: str) -> str:
+def get_output_tail(output: str) -> str:
     return output[-OUTPUT_TAIL_LENGTH:]
 
 
 class ChildProcess:
     """A child process whose pipes the reactor serves."""
 
+    is_input_complete = False
+
     def __init__(
         self,
-        command: list[str],
+        command: Words,
         role: str,
         environment: Environment,
         on_stdout: Callable[[bytes], None] | None = None,
-    ) -> None:
+    ):
         self.tag = f"{reactor.run_tag}{role}-"
         self.input = bytearray()
-        self.is_input_complete = False
         self.output = bytearray()  # The end of stderr, and of stdout unless `on_stdout` is given.
         variables = {**os.environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag}
         # In its own session, it receives no signal from the terminal and cannot prompt on it.
@@ -2886,15 +2768,15 @@ class ChildProcess:
         pipes = self.process.stdin, self.process.stdout, self.process.stderr
         self.stdin, stdout, stderr = cast(tuple[io.FileIO, ...], pipes)
         self.readers = {stdout: on_stdout or self.append_output, stderr: self.append_output}
-        os.set_blocking(self.stdin.fileno(), False)
-        for pipe in self.readers:
+        for pipe in self.stdin, stdout, stderr:
             os.set_blocking(pipe.fileno(), False)
+        for pipe in self.readers:
             reactor.selector.register(pipe, selectors.EVENT_READ, partial(self.read_pipe, pipe))
 
     def append_output(self, data: bytes) -> None:
         self.output += data
         del self.output[:-MAX_OUTPUT_BYTES]
-        log_verbose("stderr", get_tail(data.decode(errors="replace")))
+        log_verbose("stderr", get_output_tail(data.decode(errors="replace")))
 
     def get_output(self) -> str:
         return sanitize_text(self.output.decode(errors="replace")).strip()
@@ -2965,7 +2847,7 @@ def run_ps(options: str) -> dict[int, str]:
 
 def read_environments() -> Iterator[tuple[int, str]]:
     """Yield the id and the environment of each process, with a NUL before each variable."""
-    if not os.path.isdir("/proc/self"):
+    if not isdir("/proc/self"):
         commands = run_ps("axww")
         for pid, text in run_ps("axeww").items():  # The environment follows the command line.
             yield pid, text.removeprefix(commands.get(pid, "")).replace(" ", "\0")
@@ -2975,13 +2857,13 @@ def read_environments() -> Iterator[tuple[int, str]]:
             environment = read_process_file(pid, "environ")
             if environment or not os.access(f"/proc/{pid}/exe", os.F_OK):
                 break
-            time.sleep(0.001)
+            sleep(0.001)
         yield pid, "\0" + environment
 
 
 def read_command_line(pid: int) -> str:
     """Return "" for a process that has exited, also if it is not reaped yet."""
-    if os.path.isdir("/proc/self"):
+    if isdir("/proc/self"):
         return read_process_file(pid, "cmdline").replace("\0", " ")
     return run_ps("axww").get(pid, "")
 
@@ -3028,8 +2910,8 @@ def format_variable(text: str) -> str:
 
 
 def run_command(
-    command: list[str],
-    get_timeout: Callable[[], float],
+    command: Words,
+    get_timeout: GetSeconds,
     stdin: str = "",
     interruptible: bool = True,
     **environment: str,
@@ -3055,16 +2937,17 @@ def ends_in_output_filter(command: str) -> bool:
     """Return whether the exit code of the shell `command` is that of `tail` or the like."""
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
-    words: list[str] = []
-    with suppress(ValueError):  # shlex rejects some valid syntax, such as a here-document.
+    try:
         words = list(lexer)
+    except ValueError:  # shlex rejects some valid syntax, such as a here-document.
+        return False
     if "pipefail" in words:
         return False
     if len(words) > 2 and words[-3].endswith("sh") and words[-2].endswith("c"):
         return ends_in_output_filter(words[-1])
     stages = [pair for pair in pairwise(words) if pair[0] in SHELL_OPERATORS]
     operator, program = stages[-1] if stages else ("", "")
-    is_filter = operator in ("|", "|&") and os.path.basename(program) in OUTPUT_FILTERS
+    is_filter = operator in ("|", "|&") and basename(program) in OUTPUT_FILTERS
     return is_filter and not ("$" in words and words[-1] == ")")  # A command substitution.
 
 
@@ -3083,8 +2966,246 @@ def validate_commands(options: Json) -> None:
                 ["sh", "-c", script, "sh", command, program[1] if program else "true"], lambda: 10
             )
             if result.has_failed:
-                flag = format_flag(name)
-                raise UsageError(f"Cannot execute {flag}: {result.output}. Correct it.")
+                raise UsageError(
+                    f"Cannot execute {format_flag(name)}: {result.output}. Correct it."
+                )
+
+
+# === Plan file ====================================================================================
+
+GIT_REWRITE_COMMAND = r"""(?x) \bgit\b [^|;&\n]{0,200}? \s  # With any options.
+    (?: checkout | restore | reset | stash | clean | switch | pull | merge | rebase | cherry-pick
+      | revert | apply | am | rm | mv ) \b
+"""
+IN_PLACE_EDIT = r"\b(?:sed|perl)\b[^|;&\n]{0,500}\s(?:-\w*i|--in-place)|\*\.md\b"
+
+
+class PlanFile:
+    """Reads the plan, and changes its markers without overwriting a concurrent edit."""
+
+    def __init__(self, options: Options):
+        self.name = options.plan
+        self.plan = Plan("", options.unit)  # The last version that was read or written.
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name).resolve()
+
+    def parse(self, text: str) -> Plan:
+        if text == self.plan.text:
+            return self.plan
+        if max(map(text.count, "\r\n")) > MAX_PLAN_LINES:
+            raise UsageError(f"The plan exceeds the limit of {MAX_PLAN_LINES} lines. Split it.")
+        return Plan(text, self.plan.unit)
+
+    def read(self) -> Plan:
+        for _ in range(20):  # While an editor saves, the file can be missing or empty.
+            if not self.plan.text or get_file_size(self.name):
+                break
+            sleep(0.05)
+        self.plan = self.parse(read_text(self.name, MAX_PLAN_BYTES))
+        return self.plan
+
+    def update(self, edit: Callable[[Plan], Plan]) -> Plan:
+        for _ in range(10):
+            current = self.read()
+            self.plan = edit(current)
+            if self.plan.text == current.text or write_atomically(
+                self.path, self.plan.text, current.text
+            ):
+                return self.plan
+        raise UsageError(f"Cannot update {self.name}: another process changed it 10 times.")
+
+    def set_marker(self, keys: list[TaskKey], marker: str, state: TaskState) -> Plan:
+        return self.update(lambda plan: plan.replace_markers(keys, marker, state))
+
+
+def read_runnable_plan(file: PlanFile, is_new: bool) -> Plan:
+    """Return the plan as a new or resumed loop would run it, or raise UsageError."""
+    if is_new and not lexists(file.name):
+        raise UsageError(f"{file.name} does not exist. Pass --plan or --goal, or run `bootstrap`.")
+    plan = add_missing_checkboxes(file.read()) if is_new else file.read()
+    if not plan.tasks:
+        raise UsageError(
+            f'{file.name} has no task. Add lines like "- [ ] Fix it". {format_suspect_lines(plan)}'
+        )
+    return plan
+
+
+class PlanGuard:
+    """Undoes the agent's destructive edits of the plan, unless another edit has followed them.
+
+    `PlanTracker.audit_plan` detects the edits that this class does not attribute to the agent.
+    """
+
+    calls_started_at = 0.0
+    ran_git = False
+    # The plan before and after the agent's edits. They are equal unless one was destructive.
+    before = after = ""
+
+    def __init__(self, file: PlanFile):
+        self.file = file
+        self.assigned_keys: list[TaskKey] = []
+        # By the agent during this task, normalized. One that it has removed again has the count 0.
+        self.added_lines: Counter[str] = Counter()
+        self.call_ids: set[str] = set()  # The calls of one message run in parallel.
+
+    def read_file(self) -> str:
+        return read_raw_text(self.file.name, 2 * MAX_PLAN_BYTES)
+
+    def watch_call(self, call_id: str, call: str) -> bool:
+        """Return whether `call` may change the plan. If so, `end_calls` must follow it."""
+        names = "|".join(re.escape(path.name) for path in (Path(self.file.name), self.file.path))
+        runs_git = bool(re.search(GIT_REWRITE_COMMAND, call))
+        if not runs_git and not re.search(rf"(?i:(?<![\w-])({names}))|{IN_PLACE_EDIT}", call):
+            return False
+        if not self.call_ids:
+            self.calls_started_at = time()
+            if not self.can_restore():
+                self.before = self.after = self.read_file()
+                self.ran_git = False
+        self.ran_git |= runs_git
+        self.call_ids.add(call_id)
+        return True
+
+    def end_calls(self, *call_ids: str) -> None:
+        self.call_ids.difference_update(call_ids)
+        if self.call_ids or (text := self.read_file()) == self.after:
+            return
+        self.after = text
+        # A plan that is missing or too large counts as a destructive edit.
+        with suppress(OSError, UsageError):
+            # ctime is like mtime, but also changes when a file is moved.
+            if self.calls_started_at + 1 < self.file.path.stat().st_ctime < time() - 1:
+                self.before = text  # The user changed it during a long call.
+            before = self.file.parse(self.before)
+            after = self.file.read()
+            removed = count_removed_lines(before, after, self.assigned_keys)
+            if removed <= self.added_lines:
+                self.added_lines.update(count_removed_lines(after, before, self.assigned_keys))
+                self.added_lines.subtract(removed)
+                self.before = text
+
+    def can_restore(self) -> bool:
+        return self.before != self.after and self.read_file() == self.after
+
+    def find_agent_block(self) -> Decision | None:
+        """Return a block if the agent marked its own task blocked, manual or skipped."""
+        if self.ran_git or not self.can_restore():
+            return None
+        plan = Plan(self.after, self.file.plan.unit)
+        nodes = plan.find_checkboxes(self.assigned_keys, BLOCKED, MANUAL, SKIPPED)
+        if not nodes:
+            return None
+        evidence = f"The agent marked the task {nodes[0].state}."
+        summary = nodes[0].label.partition(":")[2].strip()
+        return Decision(DecisionKind.BLOCK, summary or evidence, evidence)
+
+    def undo_edits(self, directory: StateDirectory) -> str:
+        """Undo the agent's destructive edits. Return the path of the overwritten text, or ""."""
+        if self.call_ids:
+            self.end_calls(*self.call_ids)
+        copy_path = ""
+        if self.can_restore():
+            copy_path = directory.write_copy("overwritten-{}.md", self.after)
+            self.file.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.file.path, self.before, self.after)
+        self.before = self.after
+        return copy_path
+
+    def has_new_text(self, given_lines: Lines, plan: Plan, task: PlanNode) -> bool:
+        """Return whether `task` differs from `given_lines`, other than by the agent's additions."""
+
+        def join_lines(lines: Lines) -> str:
+            texts = map(normalize_line, lines)
+            return "".join(text for text in texts if text not in self.added_lines)
+
+        return join_lines(given_lines) != join_lines(plan.lines[task.line : task.end + 1])
+
+
+class PlanTracker:
+    """Keeps the plan file consistent with the last record, while others edit the file."""
+
+    def __init__(self, store: StateStore):
+        self.store = store
+        self.state = store.state
+        self.file = PlanFile(store.state.options)
+        self.guard = PlanGuard(self.file)
+        copy_text = "" if store.is_new else store.directory.read(PLAN_COPY_FILE)
+        self.initial_plan = self.file.parse(copy_text)  # At the start of the last iteration.
+        self.keyed_plan = self.initial_plan  # The version that the last record's keys refer to.
+
+    def begin_iteration(self, plan: Plan, record: IterationRecord) -> None:
+        self.initial_plan = self.keyed_plan = plan
+        self.guard.assigned_keys = record.checkbox_keys
+        self.store.directory.write(PLAN_COPY_FILE, plan.text)
+
+    def reload_plan(self) -> Plan:
+        """Read the plan, and update the progress and the current task's keys."""
+        state = self.state
+        plan = read_runnable_plan(self.file, is_new=False)
+        state.tasks_done, state.tasks_total = plan.count_progress()
+        state.blocked_tasks = [
+            describe_blocked_task(task.text, plan.list_checkboxes(BLOCKED, task)[0])
+            for task in plan.list_tasks(BLOCKED)[:20]
+        ]
+        if not state.record.is_closed and plan.nodes is not self.keyed_plan.nodes:
+            self.update_keys(plan)
+        return plan
+
+    def update_keys(self, plan: Plan) -> None:
+        record = self.state.record
+        find_key = partial(find_reworded_key, self.keyed_plan, plan)
+        self.keyed_plan = plan
+        record.checkbox_keys = self.guard.assigned_keys = list(map(find_key, record.checkbox_keys))
+        old_key, new_key = record.key, find_key(record.key)
+        if new_key != old_key:
+            log("plan", f"the current task was reworded: {shorten_text(new_key.text)}")
+            record.warnings.append(f"reworded in the plan: {old_key.text}")
+            for attempt in self.store.records:
+                if attempt.key == old_key:
+                    attempt.key = new_key
+                    attempt.task = new_key.text
+            self.store.save_records()
+
+    def restore_plan(self) -> Plan:
+        """Undo the agent's destructive edits, and return the plan."""
+        record = self.state.record
+        if copy_path := self.guard.undo_edits(self.store.directory):
+            record.plan_restored = True
+            record.warnings.append(f"restored the plan; the overwritten text is in {copy_path}")
+            log("plan", record.warnings[-1])
+        return self.reload_plan()
+
+    def reopen_done_markers(self) -> Plan:
+        """Undo the agent's edits and done markers. A crash must not leave an unverified marker."""
+        self.restore_plan()
+        return self.file.set_marker(self.state.record.checkbox_keys, "[ ]", DONE)
+
+    def audit_plan(self) -> bool:
+        """Record the tasks that were closed or removed. Return whether no open task is left."""
+        record = self.state.record
+        plan = self.reload_plan()
+        changes = diff_plans(self.initial_plan, plan, record.checkbox_keys)
+        if changes.reworded:
+            record.warnings.append(f"reworded in the plan: {format_items(changes.reworded)}")
+        lines = [f"closed: {text}" for text in changes.closed]
+        lines += [f"removed: {text}" for text in changes.removed]
+        if lines:
+            record.warnings.append(f"unverified changes of the plan: {format_items(lines)}")
+            log("warn", record.warnings[-1])
+            copy_path = self.store.directory.write_copy("plan-{}.md", self.initial_plan.text)
+            evidence = [format_items(lines, "\n", 50), f"The previous plan is in {copy_path}."]
+            self.state.pending_pauses.setdefault(Cause.PLAN, []).extend(evidence)
+        has_task = plan.list_checkboxes(OPEN) or plan.find_node(record.key)
+        return bool(changes.removed) and not has_task
+
+    def write_blocked_marker(self) -> None:
+        record = self.state.record
+        plan = self.reload_plan()
+        if not plan.find_checkboxes(record.checkbox_keys, BLOCKED):
+            nodes = plan.find_checkboxes(record.checkbox_keys, OPEN)
+            self.file.set_marker(list(map(plan.get_key, nodes[:1])), record.marker, OPEN)
 
 
 # === Control ======================================================================================
@@ -3107,11 +3228,15 @@ def apply_options(state: LoopState, given: Json) -> None:
         state.model = Model(state.model.name)
         state.options.thinking = ""
     if "session" in given:
-        state.record.session = os.path.abspath(given["session"]) if given["session"] else ""
+        state.record.session = abspath(given["session"]) if given["session"] else ""
     if given.get("review_model"):
         state.options.review = True
     for name, value in given.items():
-        setattr(state.options, name, getattr(Options(), name) if value == "" else value)
+        setattr(state.options, name, getattr(Options, name) if value == "" else value)
+
+
+def build_internal_error(error: Exception) -> LoopExit:
+    return LoopExit(Status.INTERRUPTED, f"Internal error: {error!r}", traceback.format_exc())
 
 
 class Controller:
@@ -3120,15 +3245,16 @@ class Controller:
     It owns the status, the options, the totals and the pending notes.
     """
 
-    def __init__(self, store: StateStore) -> None:
+    immediate_exit: LoopExit | None = None
+    deferred_exit: LoopExit | None = None  # Takes effect after the current iteration.
+    is_abort_requested = False
+    saved_progress: object = None
+
+    def __init__(self, store: StateStore):
         self.store = store
         self.state = store.state
         self.options = store.state.options
         self.pending_notes = store.state.pending_notes
-        self.immediate_exit: LoopExit | None = None
-        self.deferred_exit: LoopExit | None = None  # Takes effect after the current iteration.
-        self.is_abort_requested = False
-        self.saved_progress: object = None
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         self.ignores_hangup = self.state.is_detached or is_under_nohup
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGQUIT:
@@ -3137,7 +3263,7 @@ class Controller:
         signal.signal(signal.SIGTSTP, self.handle_suspend)
         reactor.raise_interrupt = self.raise_interrupt
         logger.options = self.options
-        logger.last_line_at = time.time()
+        logger.last_line_at = time()
 
     def handle_termination(self, number: int, _frame: object) -> None:
         reactor.is_forced = bool(self.immediate_exit)
@@ -3145,7 +3271,7 @@ class Controller:
         self.request_exit(LoopExit(Status.INTERRUPTED, summary, signal_number=number))
 
     def handle_suspend(self, *_: object) -> None:
-        """Stop the children too: otherwise pi would keep spending with no limit enforced."""
+        """Stop the children too: otherwise pi would call the model with no limit enforced."""
         for number in signal.SIGSTOP, signal.SIGCONT:
             for child in reactor.children:
                 send_signal(-child.process.pid, number)
@@ -3181,37 +3307,39 @@ class Controller:
 
     def raise_deferred_exit(self) -> None:
         if logger.is_stdout_closed and self.options.goal and not self.ignores_hangup:
-            summary = "The terminal was closed."
+            summary = "Received SIGHUP, or stdout was closed."
             raise LoopExit(Status.INTERRUPTED, summary, signal_number=signal.SIGHUP)
         if self.deferred_exit:
             raise self.deferred_exit
 
     def require_next_iteration(self) -> None:
-        """Raise if a control request or a limit rules out another iteration."""
+        """Raise if a control request or a limit prevents another iteration."""
         self.is_abort_requested = False
         self.raise_interrupt()
         self.enforce_limits(*Status)
         self.raise_deferred_exit()
 
-    def sleep(self, summary: str, get_delay: Callable[[], float]) -> None:
+    def sleep(self, summary: str, get_delay: GetSeconds) -> None:
         """Wait with the status `waiting`. A new note ends the wait, and `update` can change it."""
         state = self.state
-        started_at = time.time()
+        started_at = time()
         started_clock = reactor.update_clock()
         note_count = len(self.pending_notes)
 
         def has_elapsed() -> bool:
-            self.enforce_usage_limits()  # pi pays to keep the prompt cache warm.
+            self.enforce_usage_limits()  # pi sends paid requests to refresh the prompt cache.
             self.raise_deferred_exit()
             delay = min(get_delay(), MAX_DELAY_SECONDS)
             if state.next_iteration_at != started_at + delay:
                 state.next_iteration_at = started_at + delay
-                end = f"{format_time(started_at + delay, '%a %H:%M:%S')} ({format_duration(delay)})"
-                state.exit = LoopExit(Status.WAITING, f"{summary} at {end}")
+                end = strftime("%a %H:%M:%S", localtime(started_at + delay))
+                state.exit = LoopExit(
+                    Status.WAITING, f"{summary} at {end} ({format_duration(delay)})"
+                )
                 self.store.save()
                 log("wait", state.exit.summary)
             # The wall clock includes a system suspend; the reactor's clock cannot step back.
-            elapsed = max(time.time() - started_at, reactor.clock - started_clock)
+            elapsed = max(time() - started_at, reactor.clock - started_clock)
             reactor.next_tick = min(reactor.next_tick, reactor.clock + delay - elapsed)
             return elapsed >= delay or len(self.pending_notes) > note_count
 
@@ -3220,15 +3348,15 @@ class Controller:
         finally:
             state.exit = LoopExit()
 
-    def start_serving(self) -> None:
+    def enable_requests(self) -> None:
         """Begin to serve control commands. A sender that is still waiting repeats its request."""
         for path in Path(STATE_DIRECTORY).glob("*.request"):
-            path.unlink(missing_ok=True)
+            remove_file(path)
         reactor.on_tick = self.run_periodic_work
 
     def run_periodic_work(self) -> None:
         state = self.state
-        if time.time() - logger.last_line_at > HEARTBEAT_SECONDS:
+        if time() - logger.last_line_at > HEARTBEAT_SECONDS:
             log("alive", shorten_text(state.exit.summary or state.record.task))
         try:
             progress = state.totals.tokens, state.exit.status, state.record.session
@@ -3244,8 +3372,8 @@ class Controller:
             self.request_exit(LoopExit(Status.AGENT_ERROR, f"A write failed: {error}", str(error)))
 
     def serve_request(self, path: Path) -> None:
-        if text := read_raw_text(path):  # Otherwise the sender has withdrawn it.
-            request = json.loads(text)
+        if text := read_raw_text(path):  # Otherwise the sender has cancelled it.
+            request = loads(text)
             can_save = self.store.is_active or self.store.is_new
             if request["command"] in ("steer", "update") and not can_save:
                 return  # The validation of `resume` may still fail, and nothing is saved then.
@@ -3255,8 +3383,8 @@ class Controller:
             except UsageError as error:
                 reply = {"error": str(error)}
             with suppress(FileNotFoundError):
-                write_atomically(path.with_suffix(".reply"), json.dumps(reply))
-        path.unlink(missing_ok=True)
+                write_atomically(path.with_suffix(".reply"), dumps(reply))
+        remove_file(path)
 
     def handle_request(self, request: Json) -> str:
         """Apply a control command to the running or paused loop, and return the reply."""
@@ -3272,11 +3400,10 @@ class Controller:
                 message = "Stopping the loop."
             case "pause":
                 self.deferred_exit = LoopExit(Status.PAUSED, "Paused by the user.")
-                message = "Pausing after this iteration."
-                if argument or not is_iterating:
-                    message = "Pausing."
+                message = "Pausing after this iteration." if is_iterating else "Pausing."
                 if argument:
                     self.request_exit(self.deferred_exit)
+                    message = "Pausing."
             case "abort":
                 self.is_abort_requested = is_iterating
                 message = "Aborting the iteration." if is_iterating else "No iteration is running."
@@ -3292,26 +3419,26 @@ class Controller:
 
 def send_request(store: StateStore, request: Json) -> str:
     """Return the reply of the lock holder. If there is none, take the lock and return ""."""
-    path = Path(STATE_DIRECTORY, f"{time.time_ns()}-{os.getpid()}.request")
+    path = Path(STATE_DIRECTORY, f"{time_ns()}-{os.getpid()}.request")
     reply_path = path.with_suffix(".reply")
     try:
         for _ in range(2000):
             # The holder writes the reply, deletes the request and exits: test in reverse order.
             has_lock = try_lock(store.lock_descriptor)
             is_posted = path.exists()
-            reply = json.loads(read_raw_text(reply_path) or "{}")
+            reply = loads(read_raw_text(reply_path) or "{}")
             if "error" in reply:
                 raise UsageError(reply["error"])
             if reply or has_lock:
                 return str(reply.get("message", ""))
             if not is_posted:
                 with suppress(FileNotFoundError):
-                    write_atomically(path, json.dumps(request))
-            time.sleep(0.01)
+                    write_atomically(path, dumps(request))
+            sleep(0.01)
     finally:
-        path.unlink(missing_ok=True)
-        reply_path.unlink(missing_ok=True)
-    raise UsageError("The loop did not respond, and nothing changed. Is it starting or suspended?")
+        remove_file(path)
+        remove_file(reply_path)
+    raise UsageError("No reply in 20 s, so nothing changed. The loop may be starting or suspended.")
 
 
 # === Git ==========================================================================================
@@ -3376,10 +3503,6 @@ class Change(NamedTuple):
     def is_deletion(self) -> bool:
         return self.new.startswith("0")
 
-    @property
-    def has_same_mode(self) -> bool:
-        return self.old.split()[0] == self.new.split()[0]
-
 
 type TreeChanges = dict[str, Change]
 
@@ -3390,13 +3513,13 @@ class WorkTreeStatus:
         self.branch = ""
         self.changes: dict[str, str] = {}  # The "XY" code of `git status`, by path.
         self.excluded: dict[str, tuple[Exclusion, str]] = {}  # With what the rule matched.
-        self.staged_exclusions: list[str] = []  # The excluded paths that the index has.
-        self.added: set[str] = set()  # The paths that are new, also by a commit of the task.
+        self.staged_exclusions: Paths = []  # The excluded paths that the index has.
+        self.added: PathSet = set()  # The paths that are new, also by a commit of the task.
         self.deleted: dict[str, str] = {}  # The object of each deleted tracked file, by path.
-        self.ignored: list[str] = []
-        self.unmerged: list[str] = []
-        self.repositories: list[str] = []  # Changed submodules, and nested repositories.
-        self.committed_secrets: list[str] = []
+        self.ignored: Paths = []
+        self.unmerged: Paths = []
+        self.repositories: Paths = []  # Changed submodules, and nested repositories.
+        self.committed_secrets: Paths = []
 
 
 def wait_for_index_lock(error_output: str) -> bool:
@@ -3406,7 +3529,7 @@ def wait_for_index_lock(error_output: str) -> bool:
     return is_locked
 
 
-def run_git(arguments: list[str], stdin: str = "", **environment: str | None) -> str:
+def run_git(arguments: Words, stdin: str = "", **environment: str | None) -> str:
     """Return git's output. A command that only reads never writes the index."""
     command = ["git", "--literal-pathspecs", "--no-optional-locks", *arguments]
     for _ in range(20):
@@ -3422,19 +3545,16 @@ def run_git(arguments: list[str], stdin: str = "", **environment: str | None) ->
             return os.fsdecode(output.take_bytes()).removesuffix("\n")
         if not wait_for_index_lock(child.get_output()):
             break
-    evidence = get_tail(child.get_output()) or shorten_text(shlex.join(command))
+    evidence = get_output_tail(child.get_output()) or shorten_text(shlex.join(command))
     raise GitError(Status.BLOCKED, "A git command failed. Repair the repository.", evidence)
 
 
 class GitRepository:
     """Plumbing commands, which raise GitError. Paths are relative to the top level."""
 
-    def __init__(self) -> None:
-        self.diff_trees = lru_cache(8)(self.compare_trees)
-
     @cached_property
     def directories(self) -> list[Path]:
-        """It is read on demand, because a task may create the repository."""
+        """They are read lazily, because a task may create the repository."""
         output = run_git(["rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir"])
         return [Path(line).resolve() for line in output.split("\n")]
 
@@ -3459,20 +3579,20 @@ class GitRepository:
         command = ["-C", str(self.root), *words.split(), *arguments]
         return run_git(command, stdin, GIT_INDEX_FILE=index)
 
-    def list_values(self, words: str, *arguments: str) -> list[str]:
+    def list_output_fields(self, words: str, *arguments: str) -> Words:
         """Run a command whose `words` include -z."""
         return self.run(words, *arguments).split("\0")[:-1]
 
     def get_relative_path(self, path: str) -> str:
-        return os.path.relpath(os.path.realpath(path), self.root)
+        return relpath(realpath(path), self.root)
 
     def read_raw_status(self, prefix: str = "") -> WorkTreeStatus:
         """List all tracked changes, and the other files in the directory `prefix`."""
         status = WorkTreeStatus()
         words = "status -z --porcelain=v2 -b --no-ahead-behind --no-renames"
-        entries = self.list_values(f"{words} -uall --ignored=matching --", prefix or ".")
+        entries = self.list_output_fields(f"{words} -uall --ignored=matching --", prefix or ".")
         if prefix:
-            entries += self.list_values(f"{words} -uno")
+            entries += self.list_output_fields(f"{words} -uno")
         for entry in dict.fromkeys(entries):
             kind, text = entry.split(" ", 1)
             if kind == "!":
@@ -3480,41 +3600,39 @@ class GitRepository:
             elif kind == "?":
                 status.changes[text.rstrip("/")] = UNTRACKED
             elif kind == "u":
-                status.unmerged.append(text.split(" ", 9)[-1])
-                status.changes[status.unmerged[-1]] = "UU"
+                path = text.split(" ", 9)[-1]
+                status.unmerged.append(path)
+                status.changes[path] = "UU"
             elif kind == "1":
                 code, submodule, _, _, _, old_object, _, path = text.split(" ", 7)
                 status.changes[path] = code
                 if submodule.strip("NSC."):  # It has modified or untracked files.
                     status.repositories.append(path)
-                elif "D" in code and not os.path.lexists(self.root / path):
+                elif "D" in code and not lexists(self.root / path):
                     status.deleted[path] = old_object
             elif text.startswith("branch.head "):
                 status.branch = text.split()[1]
-            elif text.startswith("branch.oid ") and "(" not in text:
-                status.head = text.split()[1]
-        status.head = status.head or self.empty_tree
+            elif text.startswith("branch.oid "):
+                status.head = self.empty_tree if "(initial)" in text else text.split()[1]
         return status
 
     def read_head(self) -> str:
         """Return the commit of HEAD, or the empty tree if HEAD is unborn."""
         return self.run("rev-list -1 --ignore-missing HEAD --") or self.empty_tree
 
-    def read_object_sizes(self, *names: str) -> dict[str, str]:
+    def read_object_sizes(self, *names: str) -> Words:
         """Return the size of each object, or "missing"."""
         output = self.run("cat-file --batch-check=%(objectsize)", stdin="\n".join(names))
-        return {
-            name: line.split()[-1] for name, line in zip(names, output.split("\n"), strict=True)
-        }
+        return [line.split()[-1] for line in output.splitlines()]
 
-    def list_branches(self) -> list[str]:
+    def list_branches(self) -> Words:
         return self.run("for-each-ref --format=%(refname:lstrip=2) refs/heads/").split()
 
-    def list_unfinished_operations(self) -> list[str]:
+    def list_unfinished_operations(self) -> Words:
         entries = os.listdir(self.directory)
         if "reftable" in entries:  # Refs are not files in that format.
-            sizes = self.read_object_sizes(*OPERATION_REFS)
-            entries += [ref for ref in sizes if sizes[ref] != "missing"]
+            sizes = zip(OPERATION_REFS, self.read_object_sizes(*OPERATION_REFS), strict=True)
+            entries += [ref for ref, size in sizes if size != "missing"]
         return [
             name for name in (*OPERATION_REFS, "rebase-merge", "rebase-apply") if name in entries
         ]
@@ -3527,7 +3645,7 @@ class GitRepository:
             return {}
         lines = self.run("stash list --no-show-signature", "--format=%H %gd %gs").splitlines()
         suffix = f"n {branch.replace('(detached)', '(no branch)')}:"  # "On" or "WIP on".
-        return {line.split()[0]: line.split()[1] for line in lines if not branch or suffix in line}
+        return dict(line.split()[:2] for line in lines if not branch or suffix in line)
 
     def list_commits(self, base: str, head: str, *options: str) -> dict[str, bool]:
         """Return whether each commit in `base..head` is the agent's. Either may be a tree."""
@@ -3537,50 +3655,51 @@ class GitRepository:
         lines = self.run(words, "--format=%H %cn", *options, head, f"^{base}").splitlines()
         return {line.split()[0]: line.endswith(COMMITTER_SUFFIX) for line in lines}
 
-    def list_agent_commits(self, base: str, head: str) -> list[str]:
+    def list_agent_commits(self, base: str, head: str) -> Words:
         commits = self.list_commits(base, head)
         return [commit for commit in commits if commits[commit]]
 
-    def describe_commits(self, commits: Iterable[str]) -> list[str]:
+    def describe_commits(self, commits: Iterable[str]) -> Lines:
         return self.run("show -s --no-show-signature", "--format=%h %s", *commits).splitlines()
 
-    def list_diff_values(self, options: str, old: str, new: str) -> list[str]:
+    def list_diff_fields(self, options: str, old: str, new: str) -> Words:
         if old == new or not old or not new:
             return []
-        return self.list_values(f"diff-tree -z -r {options}", old, new)
+        return self.list_output_fields(f"diff-tree -z -r {options}", old, new)
 
-    def compare_trees(self, old: str, new: str) -> TreeChanges:
-        """Call `diff_trees` instead, which caches the result; callers must not change it."""
+    @lru_cache(8)  # noqa: B019
+    def diff_trees(self, old: str, new: str) -> TreeChanges:
+        """The result is cached, so a caller must not change it."""
         changes = {}
-        for entry, path in batched(self.list_diff_values("--no-renames", old, new), 2, strict=True):
+        for entry, path in batched(self.list_diff_fields("--no-renames", old, new), 2, strict=True):
             old_mode, new_mode, old_object, new_object, _ = entry.lstrip(":").split()
             changes[path] = Change(f"{old_mode} {old_object}", f"{new_mode} {new_object}")
         return changes
 
     def count_changed_lines(self, old: str, new: str) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for entry in self.list_diff_values("--no-renames --numstat", old, new):
+        for entry in self.list_diff_fields("--no-renames --numstat", old, new):
             added, deleted, path = entry.split("\t", 2)
             if added != "-":  # Otherwise the file is binary.
                 counts[path] = int(added) + int(deleted)
         return counts
 
-    def list_moved_paths(self, old: str, new: str) -> set[str]:
+    def list_moved_paths(self, old: str, new: str) -> PathSet:
         """Return the paths whose contents are at another path, even if edited since."""
         changes = self.diff_trees(old, new)
         entries = {change.new for change in changes.values() if not change.is_deletion}
-        renames = self.list_diff_values("-M25% --diff-filter=R --name-status", old, new)
+        renames = self.list_diff_fields("-M25% --diff-filter=R --name-status", old, new)
         return {path for path in changes if changes[path].old in entries}.union(renames[1::3])
 
     @contextmanager
     def create_temporary_index(self) -> Iterator[str]:
         index = self.directory / f"piloop-{get_path_hash()}.index"
-        Path(f"{index}.lock").unlink(missing_ok=True)  # A killed git leaves it.
-        index.unlink(missing_ok=True)
+        remove_file(f"{index}.lock")  # It remains if git was killed.
+        remove_file(index)
         try:
             yield str(index)
         finally:
-            index.unlink(missing_ok=True)
+            remove_file(index)
 
     def update_index(self, options: str, entries: Iterable[str], index: str | None) -> None:
         if stdin := "".join(f"{entry}\0" for entry in entries):
@@ -3627,7 +3746,7 @@ def list_ancestors(path: str) -> Iterator[str]:
         path = path.rpartition("/")[0]
 
 
-def is_within(path: str, paths: Container[str]) -> bool:
+def is_within_paths(path: str, paths: Container[str]) -> bool:
     return any(ancestor in paths for ancestor in list_ancestors(path))
 
 
@@ -3636,22 +3755,25 @@ def get_file_identity(path: str | Path) -> str:
     with suppress(OSError):
         status = os.lstat(path)
         return f"/{status.st_ino}.{status.st_mtime_ns}"  # Inodes alone are reused.
-    return ""
+    return f"/{path}"
 
 
 def has_parallel_move(old: str, new: str, status: WorkTreeStatus) -> bool:
     """Return whether the change of prefix from path `old` to `new` also moved a tracked file."""
     while old and old[-1:] == new[-1:]:
         old, new = old[:-1], new[:-1]
-    suffixes = (path.removeprefix(old) for path in status.deleted if path.startswith(old))
-    return any(new + suffix in status.added for suffix in suffixes)
+    return any(
+        new + path.removeprefix(old) in status.added
+        for path in status.deleted
+        if path.startswith(old)
+    )
 
 
 def get_parent_directory(path: str) -> str:
     return path[: path.rfind("/") + 1] or "./"
 
 
-def sort_by_subtree_weight(weights: dict[str, float]) -> list[str]:
+def sort_by_subtree_weight(weights: dict[str, float]) -> Paths:
     """Sort the paths so that, as each is removed from the end, the last is in the heaviest subtree.
 
     From the deepest level up, a path's rank is its subtree's weight up to and including that path.
@@ -3667,7 +3789,7 @@ def sort_by_subtree_weight(weights: dict[str, float]) -> list[str]:
     return paths
 
 
-def list_oversized_groups(sizes: dict[str, int]) -> list[str]:
+def list_oversized_groups(sizes: dict[str, int]) -> Paths:
     """Return the directories and files whose omission gets `sizes` within a checkpoint's limits."""
     byte_counts: Counter[str] = Counter()
     file_counts: Counter[str] = Counter()
@@ -3684,28 +3806,32 @@ def list_oversized_groups(sizes: dict[str, int]) -> list[str]:
     byte_count, file_count = byte_counts.total(), len(sizes)
     omitted = []
     while byte_count >= MAX_UNTRACKED_BYTES or file_count >= MAX_UNTRACKED_FILES:
-        omitted.append(groups.pop())
-        byte_count -= byte_counts[omitted[-1]]
-        file_count -= file_counts[omitted[-1]]
+        group = groups.pop()
+        omitted.append(group)
+        byte_count -= byte_counts[group]
+        file_count -= file_counts[group]
     return omitted
 
 
 class WorkTree:
-    """Reads which files belong to the work, and keeps checkpoints of them."""
+    """Applies the exclusions to the status, and saves checkpoints of the included files."""
 
     def __init__(
         self, git: GitRepository, state: WorkTreeState, options: Options, directory: StateDirectory
-    ) -> None:
+    ):
         self.git = git
         self.state = state
         self.options = options
         self.directory = directory
         self.session_file = ""  # pi's `sessionDir` setting can put transcripts into the project.
         self.output_files = os.fstat(1), os.fstat(2)
-        self.ignored: set[str] = set()  # The paths that git has ignored during this loop.
-        self.ignored_identities: set[str] = set()  # Of the files that it ignored most recently.
-        self.ignored_by_name: dict[str, list[str]] = {}
-        self.omitted: set[str] = set()  # Large files, and results of `get_parent_directory`.
+        # The paths that git has ignored in this loop, and the identities of the current files.
+        self.ignored: set[str] = set()
+        self.omitted: PathSet = set()  # Large files, and results of `get_parent_directory`.
+
+    @property
+    def base(self) -> Checkpoint:
+        return self.state.base
 
     @cached_property
     def prefix(self) -> str:
@@ -3713,22 +3839,22 @@ class WorkTree:
         return "" if self.options.commit else run_git(["rev-parse", "--show-prefix"])
 
     @cached_property
-    def plan_paths(self) -> set[str]:
+    def plan_paths(self) -> PathSet:
         """The plan and its target, if it is a symlink."""
         plan = self.options.plan
         if self.options.goal:
             return set()
-        return {os.path.relpath(plan, self.git.root), self.git.get_relative_path(plan)}
+        return {relpath(plan, self.git.root), self.git.get_relative_path(plan)}
 
     @cached_property
-    def own_paths(self) -> set[str]:
+    def own_paths(self) -> PathSet:
         """In a goal too, an earlier loop's untracked plan stays out of the history."""
         options = self.options
         paths = [options.plan, get_prompt_path(options), options.log or LOG_PATH]
         return self.plan_paths.union(map(self.git.get_relative_path, paths))
 
     @contextmanager
-    def tolerate_failure(self) -> Iterator[None]:
+    def suppress_git_errors(self) -> Iterator[None]:
         """Without `--commit`, the loop continues if there is no usable repository."""
         try:
             yield
@@ -3758,67 +3884,67 @@ class WorkTree:
     def is_moved_ignored_file(self, path: str, status: WorkTreeStatus) -> bool:
         """A file that was also edited is recognized by its name, if tracked files moved with it."""
         root = self.git.root
-        if get_file_identity(f"{root}/{path}") in self.ignored_identities:
+        if get_file_identity(f"{root}/{path}") in self.ignored:
             return True
-        old_paths = self.ignored_by_name.get(os.path.basename(path), []) if status.deleted else []
-        return any(
-            not os.path.lexists(root / old_path) and has_parallel_move(old_path, path, status)
-            for old_path in old_paths
+        name = basename(path)
+        return bool(status.deleted) and any(
+            old.endswith(name) and not lexists(root / old) and has_parallel_move(old, path, status)
+            for old in self.ignored
         )
 
     def is_output_file(self, file: str) -> bool:
         if file.endswith(".jsonl") and self.session_file:
-            return os.path.dirname(file) == os.path.dirname(os.path.realpath(self.session_file))
-        return os.path.isfile(file) and (
+            return dirname(file) == dirname(realpath(self.session_file))
+        return isfile(file) and (
             file.endswith("/nohup.out")
             or any(os.path.samestat(os.stat(file), output) for output in self.output_files)
             or bool(re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20)))
         )
 
-    def list_moved_files(self, paths: list[str], deleted_objects: set[str]) -> list[str]:
+    def list_moved_files(self, paths: Paths, deleted_objects: set[str]) -> Paths:
         """Return the `paths` that have the contents of a deleted tracked file."""
         if not paths or not deleted_objects:
             return []
-        sizes = set(self.git.read_object_sizes(*deleted_objects).values()) - {"0"}
-        files = {path: self.git.root / path for path in paths}
-        paths = [path for path in paths if str(get_file_size(files[path])) in sizes]
-        paths = [path for path in paths if files[path].is_file()]
-        stdin = "".join(json.dumps(path, ensure_ascii=False) + "\n" for path in paths)
+        sizes = set(self.git.read_object_sizes(*deleted_objects)) - {"0"}
+        root = self.git.root
+        paths = [
+            path
+            for path in paths
+            if str(get_file_size(root / path)) in sizes and (root / path).is_file()
+        ]
+        stdin = "".join(dumps(path, ensure_ascii=False) + "\n" for path in paths)
         objects = self.git.run("hash-object --stdin-paths", stdin=stdin).split()
         return [path for path, name in zip(paths, objects, strict=True) if name in deleted_objects]
 
     def omit_large_data(self, status: WorkTreeStatus) -> None:
-        """What one checkpoint omits, the later ones do too, so that they remain comparable."""
+        """An omission also applies to later checkpoints, so that they remain comparable."""
 
-        def remove_omitted_files() -> None:
-            status.changes = {
-                path: code
-                for path, code in status.changes.items()
-                if code != UNTRACKED or self.omitted.isdisjoint([path, get_parent_directory(path)])
-            }
+        def is_omitted(path: str) -> bool:
+            return path in self.omitted or get_parent_directory(path) in self.omitted
 
-        remove_omitted_files()
+        untracked = [path for path, code in status.changes.items() if code == UNTRACKED]
         sizes = {
             path: get_file_size(f"{self.git.root}/{path}")
-            for path, code in status.changes.items()
-            if code == UNTRACKED and not re.search(GENERATED_PATH, path)
+            for path in untracked
+            if not is_omitted(path) and not re.search(GENERATED_PATH, path)
         }
         if groups := list_oversized_groups(sizes):
             log("warn", f"checkpoints omit large untracked data: {format_items(sorted(groups))}")
             self.omitted.update(groups)
-            remove_omitted_files()
+        for path in filter(is_omitted, untracked):
+            del status.changes[path]
 
     def read_status(self) -> WorkTreeStatus:
         """Return the status, with the exclusions applied."""
         git = self.git
         status = git.read_raw_status(self.prefix)
-        base_head = self.state.base.head or status.head
-        committed: list[str] = []
+        base_head = self.base.head or status.head
+        committed: Paths = []
         if not self.options.commit:
             self.omit_large_data(status)
         elif commits := git.list_agent_commits(base_head, status.head):
             words = "show -z --no-show-signature --format= --name-only -M --diff-filter=A"
-            committed = git.list_values(words, *commits)
+            committed = git.list_output_fields(words, *commits)
             for path, change in git.diff_trees(base_head, status.head).items():
                 if change.is_addition:
                     status.added.add(path)
@@ -3826,7 +3952,7 @@ class WorkTree:
                     status.deleted[path] = change.old.split()[1]
         new_paths = set(committed)
         for path, code in status.changes.items():
-            was_unstaged = code == "D." and os.path.lexists(git.root / path)  # `git rm --cached`.
+            was_unstaged = code == "D." and lexists(git.root / path)  # `git rm --cached`.
             if code == UNTRACKED or "A" in code or was_unstaged:
                 new_paths.add(path)
         status.added |= new_paths
@@ -3835,7 +3961,7 @@ class WorkTree:
         return status
 
     def apply_exclusions(
-        self, status: WorkTreeStatus, new_paths: set[str], committed: list[str]
+        self, status: WorkTreeStatus, new_paths: PathSet, committed: Paths
     ) -> None:
         """`committed` has those of `new_paths` that are in the agent's commits."""
         for path in sorted(new_paths.difference(self.state.allowed_paths, self.state.task_paths)):
@@ -3851,40 +3977,29 @@ class WorkTree:
             path for path in committed if path in status.excluded and is_secret(path)
         ]
 
-    def add_nested_repositories(self, status: WorkTreeStatus, new_paths: set[str]) -> None:
+    def add_nested_repositories(self, status: WorkTreeStatus, new_paths: PathSet) -> None:
         """git would commit a nested repository as a link with no content."""
         root = self.git.root
         submodules = read_raw_text(root / ".gitmodules")
         for path in new_paths.difference(status.excluded):
-            if os.path.lexists(f"{root}/{path}/.git") and f"path = {path}\n" not in submodules:
+            if lexists(f"{root}/{path}/.git") and f"path = {path}\n" not in submodules:
                 status.repositories.append(path)
         for path in self.ignored.intersection(status.repositories):  # `resume` accepted it.
             status.repositories.remove(path)
             status.changes.pop(path, None)
             status.excluded[path] = Exclusion.REPOSITORY, path
 
-    def load_ignored_files(self) -> None:
-        self.set_ignored_files(set(self.directory.read(IGNORED_FILE).split("\0")))
-
-    def set_ignored_files(self, entries: set[str]) -> None:
-        """`entries` has paths, and results of `get_file_identity`."""
-        self.ignored_identities = {entry for entry in entries if entry.startswith("/")}
-        self.ignored = entries - self.ignored_identities - {""}
-        self.ignored_by_name = {}
-        for path in self.ignored:
-            self.ignored_by_name.setdefault(os.path.basename(path), []).append(path)
-
     def record_ignored_files(self, status: WorkTreeStatus) -> None:
-        """Keep them excluded, even if the agent changes `.gitignore` or moves them."""
+        """Keep ignored files excluded, even if the agent changes `.gitignore` or moves them."""
         paths = {path for path in status.ignored if not re.search(GENERATED_PATH, path)}
         paths.update(name for kind, name in status.excluded.values() if kind in STORED_EXCLUSIONS)
-        entries = self.ignored | paths
+        entries = paths.union(entry for entry in self.ignored if not entry.startswith("/"))
         for path in paths:
             file = f"{self.git.root}/{path}"
-            contents = Path(file).rglob("*") if os.path.isdir(file) else []
+            contents = Path(file).rglob("*") if isdir(file) else []
             entries.add(get_file_identity(file))
             entries.update(map(get_file_identity, islice(contents, MAX_WATCHED_FILES)))
-        self.set_ignored_files(entries)
+        self.ignored = entries
         self.directory.write(IGNORED_FILE, "\0".join(sorted(entries)))
 
     def protect_tree_from_gc(self, tree: str) -> None:
@@ -3910,14 +4025,10 @@ class WorkTree:
             self.protect_tree_from_gc(checkpoint.tree)
         return checkpoint
 
-    def end_task(self, next_base: Checkpoint | None = None) -> None:
-        """Without `next_base`, `start_task` must precede the next task."""
-        self.state.base = next_base or Checkpoint()
+    def set_base(self, checkpoint: Checkpoint) -> None:
+        """Replace the base between two tasks. The next task replaces an empty one."""
+        self.state.base = checkpoint
         self.state.task_paths = []
-
-    def start_task(self) -> None:
-        with self.tolerate_failure():
-            self.state.base = self.save_checkpoint()
 
     def has_uncommitted_work(self, status: WorkTreeStatus) -> bool:
         return not self.own_paths.issuperset(status.changes)
@@ -3931,20 +4042,19 @@ class WorkTree:
             if path.startswith(prefix) and path not in self.plan_paths
         }
 
-    def list_lost_paths(
-        self, before: Checkpoint, after: Checkpoint, was_discarded: bool
-    ) -> list[str]:
+    def list_lost_paths(self, before: Checkpoint, after: Checkpoint, was_discarded: bool) -> Paths:
         """Return the files whose uncommitted changes in `before` are missing from `after`."""
+        git = self.git
         # A discarding git command also reaches the files outside the loop's directory.
         uncommitted = self.list_changes(before.head, before.tree, is_global=was_discarded)
         if not uncommitted:
             return []
-        changes = self.git.diff_trees(before.tree, after.tree)
+        changes = git.diff_trees(before.tree, after.tree)
         lost = set()
         edited = []
         for path in changes.keys() & uncommitted.keys():
-            if changes[path].is_deletion:  # Or else it is now ignored, excluded or omitted.
-                file = self.git.root / path
+            if changes[path].is_deletion:  # The file may only be ignored, excluded or omitted now.
+                file = git.root / path
                 if not file.is_file() and not file.is_symlink():
                     lost.add(path)
             elif changes[path].new == uncommitted[path].old:
@@ -3952,14 +4062,14 @@ class WorkTree:
             elif not uncommitted[path].is_addition:  # git cannot revert a file that HEAD lacks.
                 edited.append(path)
         if was_discarded and edited:
-            from_head = self.git.count_changed_lines(before.head, after.tree)
-            from_checkpoint = self.git.count_changed_lines(before.tree, after.tree)
+            from_head = git.count_changed_lines(before.head, after.tree)
+            from_checkpoint = git.count_changed_lines(before.tree, after.tree)
             lost.update(path for path in edited if from_head[path] < from_checkpoint[path])
         if lost:
-            lost -= self.git.list_moved_paths(before.tree, after.tree)
+            lost -= git.list_moved_paths(before.tree, after.tree)
         return sorted(lost)
 
-    def prepare_restore(self, tree: str, paths: list[str]) -> Finding:
+    def build_restore_finding(self, tree: str, paths: Paths) -> Finding:
         """Return `paths`, and the command that restores them from `tree`."""
         words = ["git", "-C", str(self.git.root), "restore", f"--source={tree}"]
         if len(paths) <= 20 and all(re.fullmatch(PLAIN_PATH, path) for path in paths):
@@ -3968,7 +4078,7 @@ class WorkTree:
             text = "".join(f":(literal){path}\0" for path in paths)
             name = f"paths-{zlib.crc32(os.fsencode(text)):x}"
             self.directory.write(name, text)
-            file = os.path.abspath(f"{STATE_DIRECTORY}/{name}")
+            file = abspath(f"{STATE_DIRECTORY}/{name}")
             words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
         return Finding(format_items(paths), shlex.join(words))
 
@@ -3979,27 +4089,30 @@ class WorkTree:
     def resume(self, has_open_task: bool, accepts_commits: bool) -> None:
         """Accept what the user has staged, un-ignored or changed during the pause."""
         state = self.state
-        trees = {state.base.head, state.base.tree, state.pause.tree, self.git.empty_tree} - {""}
-        if not has_open_task or "missing" in self.git.read_object_sizes(*trees).values():
-            self.end_task()
+        pause = state.pause
+        trees = {state.base.head, state.base.tree, pause.tree, self.git.empty_tree} - {""}
+        if not has_open_task or "missing" in self.git.read_object_sizes(*trees):
+            self.set_base(Checkpoint())
         status = self.read_status()
         ignored = set(status.ignored)
-        state.allowed_paths = [path for path in state.allowed_paths if not is_within(path, ignored)]
-        if state.pause.tree:
-            state.allowed_paths += set(status.staged_exclusions) - {*state.pause.staged_exclusions}
+        state.allowed_paths = [
+            path for path in state.allowed_paths if not is_within_paths(path, ignored)
+        ]
+        if pause.tree:
+            state.allowed_paths += set(status.staged_exclusions) - {*pause.staged_exclusions}
         if accepts_commits:
             self.ignored.update(status.repositories)
         status = self.read_status()
         self.ignored.clear()  # Only the paths that are still ignored or excluded remain.
         self.record_ignored_files(status)
-        if state.pause.tree and state.base.tree:
+        if pause.tree and state.base.tree:
             self.add_pause_changes(self.save_checkpoint(), accepts_commits)
         state.pause = Checkpoint()
 
     def add_pause_changes(self, now: Checkpoint, accepts_commits: bool) -> None:
         """Add the changes made during the pause to the base, so that they are not the task's."""
         git = self.git
-        base, pause = self.state.base, self.state.pause
+        base, pause = self.base, self.state.pause
         old_head = base.head if accepts_commits else pause.head
         edits = git.diff_trees(pause.tree, now.tree)
         # A rollback could not separate two edits of one file, so it backs up both.
@@ -4044,40 +4157,30 @@ class Committer:
     def roll_back_review(self, record: IterationRecord) -> None:
         pass
 
-    def roll_back_task(self, record: IterationRecord) -> list[str]:
+    def roll_back_task(self, record: IterationRecord) -> Lines:
         return []
 
     def get_diff_base(self, base: Checkpoint) -> str:
         return base.tree
 
-    def list_backups(self, records: Records) -> list[str]:
+    def list_backups(self, records: Records) -> Lines:
         return []
 
-    def list_final_warnings(self) -> list[str]:
+    def list_final_warnings(self) -> Lines:
         return []
-
-
-def build_git_environment(settings: dict[str, str]) -> dict[str, str]:
-    """Return the variables that add `settings` to those in piloop's environment."""
-    count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
-    variables = {"GIT_CONFIG_COUNT": str(count + len(settings))}
-    for index, key in enumerate(settings, count):
-        variables[f"GIT_CONFIG_KEY_{index}"] = key
-        variables[f"GIT_CONFIG_VALUE_{index}"] = settings[key]
-    return variables
 
 
 def require_no_overwrite(git: GitRepository, changes: TreeChanges) -> None:
     """Pause if undoing the deletions in `changes` would delete an ignored or excluded file."""
     backed_up = {git.root / path for path in changes if not changes[path].is_deletion}
     for path in [git.root / path for path in changes if changes[path].is_deletion]:
-        existing = next(filter(os.path.lexists, [path, *path.parents]))
+        existing = next(filter(lexists, [path, *path.parents]))
         for file in [existing, *(path.rglob("*") if existing == path else [])]:
             if file not in backed_up and not file.is_dir(follow_symlinks=False):
-                target = f"{git.directory}/piloop-moved-{time.time_ns()}"
+                target = f"{git.directory}/piloop-moved-{time_ns()}"
                 raise LoopExit(
                     Status.BLOCKED,
-                    f"The rollback would delete {file}, which no backup has. Move it away.",
+                    f"The rollback would delete {file}, which no backup has. Move it.",
                     f"git ignores or piloop excludes {file}.",
                     repair_command=shlex.join(["mv", str(existing), target]),
                 )
@@ -4086,7 +4189,7 @@ def require_no_overwrite(git: GitRepository, changes: TreeChanges) -> None:
 class GitCommitter(Committer):
     """Commits accepted work, and moves all other work to backup branches."""
 
-    def __init__(self, tree: WorkTree, state: CommitState, save: Callable[[], None]) -> None:
+    def __init__(self, tree: WorkTree, state: CommitState, save: Callback):
         self.tree = tree
         self.git = tree.git
         self.options = tree.options
@@ -4096,21 +4199,23 @@ class GitCommitter(Committer):
     def validate(self, was_paused: bool) -> None:
         """Raise unless git can commit, and the first commit would contain only work."""
         git = self.git
+        tree = self.tree
         self.create_commit(git.empty_tree, git.empty_tree, "Test the identity and the key", True)
         if was_paused:
             return
-        self.tree.end_task()  # The user may have rewritten the commits of a completed plan.
+        # The user may have rewritten the commits of a completed plan.
+        tree.set_base(Checkpoint())
         self.state.accepted_commit = ""
-        self.tree.state.allowed_paths = self.tree.read_status().staged_exclusions
-        status = self.tree.read_status()
+        tree.state.allowed_paths = tree.read_status().staged_exclusions
+        status = tree.read_status()
         self.state.branch = status.branch
-        if is_within(git.get_relative_path("."), status.ignored):
+        if is_within_paths(git.get_relative_path("."), status.ignored):
             raise UsageError("--commit would commit nothing: git ignores this directory.")
         self.require_safe_state()
         uncommitted = format_items(
             path
             for path, code in status.changes.items()
-            if path not in self.tree.own_paths
+            if path not in tree.own_paths
             and (code != UNTRACKED or get_file_size(git.root / path))  # `tee` creates it empty.
         )
         if uncommitted:
@@ -4128,12 +4233,12 @@ class GitCommitter(Committer):
         return self.identity.rpartition(" <")[0] + COMMITTER_SUFFIX
 
     @cached_property
-    def implicit_key(self) -> str:
+    def implicit_signing_key(self) -> str:
         """The key id that git derives from the committer's name, or "" if it does not."""
         uses_ssh = self.git.run("config --default= gpg.format") == "ssh"
-        return (
-            "" if uses_ssh or self.git.run("config --default= user.signingKey") else self.identity
-        )
+        if uses_ssh or self.git.run("config --default= user.signingKey"):
+            return ""
+        return self.identity
 
     def prepare_run(self) -> Environment:
         """Lock the work tree, and return the variables that mark the agent's commits."""
@@ -4141,16 +4246,21 @@ class GitCommitter(Committer):
         if not try_lock(os.open(git.directory, os.O_RDONLY)):
             raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
         file = git.directory / "piloop.gitconfig"
-        file.unlink(missing_ok=True)
+        remove_file(file)
         git.run("config --file", str(file), "committer.name", self.agent_name)
-        if self.implicit_key:
-            git.run("config --file", str(file), "user.signingKey", self.implicit_key)
+        if self.implicit_signing_key:
+            git.run("config --file", str(file), "user.signingKey", self.implicit_signing_key)
         settings = {}
         if name := os.environ.get("GIT_COMMITTER_NAME"):  # The variable would override the file.
             settings["committer.name"] = name
         # The file does not apply to a repository that a test creates.
         settings[f"includeIf.gitdir:{glob.escape(str(git.directory))}.path"] = str(file)
-        return {"GIT_COMMITTER_NAME": None, **build_git_environment(settings)}
+        count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)  # The user's settings stay in effect.
+        variables = {"GIT_COMMITTER_NAME": None, "GIT_CONFIG_COUNT": str(count + len(settings))}
+        for index, key in enumerate(settings, count):
+            variables[f"GIT_CONFIG_KEY_{index}"] = key
+            variables[f"GIT_CONFIG_VALUE_{index}"] = settings[key]
+        return variables
 
     def create_commit(self, tree: str, parent: str, message: str, may_sign: bool = False) -> str:
         """Create a commit without hooks. It counts as the agent's, also after a crash."""
@@ -4160,25 +4270,23 @@ class GitCommitter(Committer):
             arguments += ["-p", parent]
         # `commit-tree` ignores commit.gpgsign.
         if may_sign and git.run("config --bool --default=no commit.gpgsign") == "true":
-            arguments.append(f"-S{self.implicit_key}")
+            arguments.append(f"-S{self.implicit_signing_key}")
         return run_git(arguments, message, GIT_COMMITTER_NAME=self.agent_name)
 
-    def find_held_lock(self) -> str:
+    def find_index_lock(self) -> str:
         lock = self.git.directory / "index.lock"
         return "" if reactor.wait_until(lambda: not lock.exists(), 10) else str(lock)
 
     def require_index_unlocked(self) -> None:
-        if lock := self.find_held_lock():
+        if lock := self.find_index_lock():
             summary = "git's index is locked. If no git command is running, delete the lock."
             raise LoopExit(Status.BLOCKED, summary, lock, repair_command=shlex.join(["rm", lock]))
 
     def find_unsafe_git_state(self, status: WorkTreeStatus) -> str:
         """Return why a commit or a rollback would lose or leak work, or ""."""
-        base = self.tree.state.base.head
+        base = self.tree.base.head
         if operations := format_items(self.git.list_unfinished_operations()):
-            return (
-                f"a merge, rebase or cherry-pick is unfinished ({operations}); finish or abort it"
-            )
+            return f"finish or abort the merge, rebase or cherry-pick ({operations})"
         if status.unmerged:
             return f"resolve the unmerged paths and `git add` them: {format_items(status.unmerged)}"
         if status.branch != self.state.branch and re.prefixmatch(UNSUITABLE_BRANCH, status.branch):
@@ -4189,10 +4297,10 @@ class GitCommitter(Committer):
             return f"a commit contains {secrets}; undo it with `git reset {base}`"
         if repositories := format_items(status.repositories):
             return f"a submodule or nested repository has changes: {repositories}"
-        return add_label("the index is locked by ", self.find_held_lock())
+        return add_label("the index is locked by ", self.find_index_lock())
 
     def require_safe_state(self) -> None:
-        """Pause unless git can commit and roll back."""
+        """Raise LoopExit unless git can commit and roll back."""
         self.require_index_unlocked()
         status = self.tree.read_status()
         if problem := self.find_unsafe_git_state(status):
@@ -4201,9 +4309,11 @@ class GitCommitter(Committer):
             raise LoopExit(Status.BLOCKED, summary, evidence, cause=Cause.GIT)
         self.state.start_commit = self.state.start_commit or status.head
         self.state.accepted_commit = self.state.accepted_commit or status.head
-        self.log_status(status)
+        self.log_branch_and_exclusions(status)
 
-    def log_status(self, status: WorkTreeStatus, record: IterationRecord | None = None) -> None:
+    def log_branch_and_exclusions(
+        self, status: WorkTreeStatus, record: IterationRecord | None = None
+    ) -> None:
         """Log a change of the branch, and each exclusion once."""
         if self.state.branch not in ("", status.branch):
             log("warn", f"commits now go to the branch {status.branch}")
@@ -4220,39 +4330,42 @@ class GitCommitter(Committer):
         git = self.git
         message = render_commit_message(record.summary, "" if self.options.goal else record.task)
         # An automatic `git gc` would be terminated with the hooks' other processes.
-        command = ["git", "-C", str(git.root), "-c", "gc.auto=0", "-c", "maintenance.auto=false"]
-        command += "commit -q --allow-empty --cleanup=whitespace -F -".split()
+        words = (
+            "-c gc.auto=0 -c maintenance.auto=false"
+            " commit -q --allow-empty --cleanup=whitespace -F -"
+        )
+        command = ["git", "-C", str(git.root), *words.split()]
         was_repeated = False
         for _ in range(20):
             status = self.tree.read_status()
             if problem := self.find_unsafe_git_state(status):
                 raise IterationError(Outcome.REJECTED, "git cannot commit", problem)
-            self.log_status(status, record)
+            self.log_branch_and_exclusions(status, record)
             self.tree.record_ignored_files(status)
             staged_tree = git.stage_changes(status)
-            if not git.diff_trees(status.head, staged_tree) and not self.needs_hook(status.head):
+            if not git.diff_trees(status.head, staged_tree) and not self.should_run_hook(status):
                 return self.accept_commit(record, status.head)
             result = run_command(command, lambda: self.options.iteration_timeout, message)
             if not result.has_failed:
                 return self.accept_commit(record, git.read_head())
             if wait_for_index_lock(result.output):
                 continue
-            log_lines("output", get_tail(result.output))
+            log_lines("output", get_output_tail(result.output))
             if result.exit_code is not None:  # After a timeout in `post-commit`, a commit exists.
                 record.commit_parent = ""
             if result.exit_code == GIT_FATAL_EXIT_CODE:
                 break
-            # A formatter fails only once. So may a linter, but it creates only its cache.
+            # Repeat after a formatter. A cached linter could pass too, but it only adds files.
             changes = git.diff_trees(staged_tree, git.write_tree(self.tree.read_status()))
             if was_repeated or all(change.is_addition for change in changes.values()):
                 raise IterationError(Outcome.REJECTED, f"a git hook {result}", output=result.output)
             was_repeated = True
-        summary = "git commit failed, but not because of the changes. Can git sign?"
+        summary = "git commit failed, but not in a hook. Check the signing key and the repository."
         raise LoopExit(Status.BLOCKED, summary, f"git commit {result}; the log has its output.")
 
-    def needs_hook(self, head: str) -> bool:
+    def should_run_hook(self, status: WorkTreeStatus) -> bool:
         """Return whether a `pre-commit` hook must check what the agent has committed itself."""
-        if self.options.goal or head == self.tree.state.base.head:
+        if self.options.goal or status.head == self.tree.base.head:
             return False
         hook = self.git.run("rev-parse --git-path hooks/pre-commit")
         return os.access(self.git.root / hook, os.X_OK)
@@ -4268,7 +4381,7 @@ class GitCommitter(Committer):
         return bool(record.commit)
 
     def accept_commit(self, record: IterationRecord, commit: str) -> None:
-        base = self.tree.state.base
+        base = self.tree.base
         if commit == base.head:  # The work has changed nothing.
             return
         record.commit = self.state.accepted_commit = commit
@@ -4283,7 +4396,7 @@ class GitCommitter(Committer):
         """Remove a done marker from the index, where the agent or a failed commit may leave it."""
         changes = self.git.read_raw_status().changes
         paths = [path for path in self.tree.plan_paths if changes.get(path, ".")[0] not in ".?"]
-        if paths and not self.find_held_lock():
+        if paths and not self.find_index_lock():
             self.git.run("reset -q --", *paths)
 
     def create_backup(self, changes: TreeChanges, parent: str, title: str) -> str:
@@ -4292,9 +4405,11 @@ class GitCommitter(Committer):
         # A ref cannot also be a directory.
         prefix = "piloop-backup" if "piloop" in branches else "piloop"
         words = re.findall("[a-z0-9]+", title.lower())
-        name = f"{prefix}/{'-'.join(words[:6])[:40] or 'task'}"
-        names = [name, *(f"{name}-{number + 2}" for number in range(len(branches)))]
-        branch = next(item for item in names if item not in branches)
+        branch = name = f"{prefix}/{'-'.join(words[:6])[:40] or 'task'}"
+        number = 1
+        while branch in branches:
+            number += 1
+            branch = f"{name}-{number}"
         message = render_commit_message(f"Backup: {title}")
         commit = self.create_commit(git.overlay_tree(parent, changes), parent, message)
         git.run("update-ref", f"refs/heads/{branch}", commit, "")
@@ -4302,26 +4417,28 @@ class GitCommitter(Committer):
         log("backup", f"{branch} has {format_items(changes)}")
         return branch
 
-    def restore_tree(self, base: Checkpoint, record: IterationRecord) -> tuple[str, list[str]]:
+    def restore_tree(self, base: Checkpoint, record: IterationRecord) -> Paths:
         """Back up the changes since `base` on `record.branch`, and then remove them.
 
-        Commits stay, unless all are the agent's. Return the last commit that stays, and the paths
-        that could not be restored.
+        Commits stay, unless all are the agent's. Return the paths that could not be restored.
         """
         git = self.git
-        status = self.tree.read_status()
-        self.tree.record_ignored_files(status)  # The rollback may remove a rule of `.gitignore`.
-        self.log_status(status, record)
+        tree = self.tree
+        status = tree.read_status()
+        tree.record_ignored_files(status)  # The rollback may remove a rule of `.gitignore`.
+        self.log_branch_and_exclusions(status, record)
         current = git.stage_changes(status)
         head = git.read_head()  # After `current`, which may have the user's newest commit.
         tip = base.head if all(git.list_commits(base.head, head, "--no-merges").values()) else head
         target = git.overlay_tree(base.tree, git.diff_trees(base.head, tip))
-        reverse = self.tree.list_changes(current, target)
+        reverse = tree.list_changes(current, target)
         for path, (kind, _) in status.excluded.items():
-            if kind in UNREPORTED_EXCLUSIONS:  # Any other in `target` was tracked, and must return.
+            if (
+                kind in UNREPORTED_EXCLUSIONS
+            ):  # Another kind in `target` was tracked, so it is restored.
                 reverse.pop(path, None)
         if not reverse:
-            return tip, []
+            return []
         target = git.overlay_tree(current, reverse)
         changes = git.diff_trees(target, current)
         branch = self.create_backup(changes, tip, record.task)
@@ -4330,14 +4447,14 @@ class GitCommitter(Committer):
             record.files = sorted(changes)
         self.save()
         require_no_overwrite(git, changes)
-        # `read-tree` resets the permissions of a file, even if git's own mode for it is unchanged.
-        modified = [git.root / path for path in changes if changes[path].has_same_mode]
+        # `read-tree` resets the permissions of a file, even if its 6-digit mode in git is the same.
+        modified = [git.root / path for path, (old, new) in changes.items() if old[:6] == new[:6]]
         modes = {file: file.stat().st_mode for file in modified if not file.is_symlink()}
         git.run("update-index -q --refresh")
         git.run("read-tree -m -u", current, target)  # This fails if a file has changed since.
         for file, mode in modes.items():
             file.chmod(mode)
-        return tip, list(self.tree.list_changes(target, git.write_tree(self.tree.read_status())))
+        return list(tree.list_changes(target, git.write_tree(tree.read_status())))
 
     def begin_review(self, checkpoint: Checkpoint) -> None:
         self.state.review = checkpoint
@@ -4348,17 +4465,15 @@ class GitCommitter(Committer):
         if backup.branch:
             record.warnings.append(f"the reviewer's changes are on {backup.branch}")
 
-    def roll_back_task(self, record: IterationRecord) -> list[str]:
+    def roll_back_task(self, record: IterationRecord) -> Lines:
         """Return a description of each commit or change that stays although it is unverified."""
         git = self.git
-        base = self.tree.state.base
+        base = self.tree.base
         self.require_safe_state()
-        tip, paths = self.restore_tree(base, record)
-        remaining = [f"still changed: {path}" for path in paths]
-        head = git.read_head()
+        remaining = [f"still changed: {path}" for path in self.restore_tree(base, record)]
+        head = git.read_head()  # The user may have just made a commit.
         commits = git.list_commits(base.head, head, "--no-merges")
-        if not all(commits.values()):  # Including one that the user has just made.
-            tip = head
+        tip = base.head if all(commits.values()) else head
         if tip == head and any(commits.values()):
             remaining += [f"not reverted: {line}" for line in git.describe_commits(commits)]
         # The branch gets the tree of `tip` again, but with the current plan if git tracks that.
@@ -4380,10 +4495,10 @@ class GitCommitter(Committer):
         """Return what a review compares the work tree with."""
         return self.state.start_commit if self.options.goal else base.head
 
-    def list_backups(self, records: Records) -> list[str]:
+    def list_backups(self, records: Records) -> Lines:
         """Describe each backup that still exists, unless its task has been completed since."""
-        outcomes = {record.key: record.outcome for record in records}
-        obsolete = {item.branch for item in records if outcomes[item.key] == Outcome.COMPLETED}
+        latest = {record.key: record for record in records}
+        obsolete = {record.branch for record in records if latest[record.key].is_completed}
         branches = set(self.git.list_branches()) - obsolete
         return [
             f"{branch} has {format_items(files)}"
@@ -4391,17 +4506,18 @@ class GitCommitter(Committer):
             if branch in branches
         ]
 
-    def list_final_warnings(self) -> list[str]:
+    def list_final_warnings(self) -> Lines:
         git = self.git
-        state = self.state
-        excluded = [
+        status = self.tree.read_status()
+        excluded = {
             f"{name} ({kind})"
-            for name, kind in state.excluded.items()
-            if kind not in UNREPORTED_EXCLUSIONS and name not in self.tree.state.allowed_paths
-        ]
-        warnings = [add_label("not committed: ", format_items(excluded))]
-        head = git.read_head()
-        if commits := git.list_agent_commits(state.accepted_commit or head, head):
+            for kind, name in status.excluded.values()
+            if kind not in UNREPORTED_EXCLUSIONS
+        }
+        warnings = [add_label("not committed: ", format_items(sorted(excluded)))]
+        if commits := git.list_agent_commits(
+            self.state.accepted_commit or status.head, status.head
+        ):
             described = format_items(git.describe_commits(commits), "; ")
             warnings.append(f"the branch has unverified commits of the agent: {described}")
         return warnings
@@ -4510,7 +4626,7 @@ export default function (pi) {
 
   pi.on("session_before_compact", (_event, ctx) => request(ctx, { event: "compact" }));
 
-  // pi awaits these handlers, so piloop sees the plan just before and just after a call.
+  // pi awaits these handlers, so piloop reads the plan directly before and after a call.
   pi.on("tool_call", async ({ toolCallId: id, toolName: name, input }, ctx) => {
     if (name === "loop_decision") return;
     const { block, timeout, watch } = await request(ctx, { event: "call", id, name, input });
@@ -4534,6 +4650,13 @@ FALLBACK_AFTER_SECONDS = 60
 UNPARSED_EVENTS = b'{"type":"message_update"', b'{"type":"tool_execution_update"'
 DIALOG_METHODS = "select", "confirm", "input", "editor"
 OTHER_TOOL_NAME = r"(?<![^,\s])(?![+-]?loop_decision\b)[^,\s]+"
+GIT_DISCARD_COMMAND = r"""(?x) \bgit (?: \s+ -[Cc] \s+ \S+ | \s+ --\S+ )* \s+ (?:
+      checkout \b (?! [^|;&\n]* \s -\w*[bB]\b )
+    | restore \b (?! (?! [^|;&\n]* \s (?:--worktree|-W)\b ) [^|;&\n]* \s (?:--staged|-S)\b )
+    | reset \b [^|;&\n]* \s --hard
+    | clean \b (?! [^|;&\n]* \s (?:--dry-run|-\w*n) )
+    | stash \s+ (?:drop|clear) )
+"""
 CAT_REDIRECTION = r"""(?x)
     \bcat \s* (?: <<-? \s* [^\s>]+ \s* )? >>? \s*               # With any here-document.
     (?P<quote> ["']? ) (?P<path> .+? ) (?P=quote) (?! [^\s;<&|)] )
@@ -4542,7 +4665,7 @@ REMINDER = "piloop has no valid decision. Finish the work, then call the loop_de
 RETRY_MESSAGE = "The model provider was unavailable. Continue where you stopped."
 
 
-def build_pi_arguments(options: Options, excluded_tools: str) -> list[str]:
+def build_pi_arguments(options: Options, excluded_tools: str) -> Words:
     """Return the arguments that `options` pass to pi, with the decision tool always enabled."""
     values = {name: getattr(options, name) for name in list_options("forward")}
     values["exclude_tools"] += f",{excluded_tools}"
@@ -4569,6 +4692,20 @@ def split_records(buffer: bytearray, data: bytes) -> list[bytes]:
     return [record for record in records if record and not record.startswith(UNPARSED_EVENTS)]
 
 
+def parse_json(text: str) -> Json:
+    """Return an empty object unless `text` is a JSON object."""
+    with suppress(ValueError, RecursionError):
+        return loads(text) if text.startswith("{") else {}
+    return {}
+
+
+def get_number(source: Any, *keys: str) -> float:
+    """Return the nested value of the JSON `source`, or 0 unless it is a plausible quantity."""
+    for key in keys:
+        source = source.get(key) if isinstance(source, dict) else None
+    return source if isinstance(source, int | float) and 0 < source < 1e12 else 0
+
+
 def parse_model(text: str) -> Model:
     name, _, level = text.rpartition(":")
     return Model(name, level) if re.fullmatch(THINKING_LEVELS, level) else Model(text)
@@ -4577,9 +4714,15 @@ def parse_model(text: str) -> Model:
 class PiClient:
     """One pi process at a time: its RPC protocol, its dialogs and its sessions."""
 
+    child: ChildProcess | None = None
+    request_count = 0
+    last_output_at = last_token_at = 0.0
+    default_model = Model()  # The one that pi starts with.
+    model = Model()  # The one that the session uses.
+
     def __init__(
         self, directory: StateDirectory, options: Options, role: str, excluded_tools: str = ""
-    ) -> None:
+    ):
         self.directory = directory
         self.options = options
         self.role = role
@@ -4587,12 +4730,7 @@ class PiClient:
         self.environment: Environment = {}
         self.agent_tag = f"{reactor.run_tag}{role}-agent-"
         self.on_event: Callable[[Json], Json | None] = lambda _event: None
-        self.child: ChildProcess | None = None
         self.responses: dict[int, Json] = {}
-        self.request_count = 0
-        self.last_output_at = self.last_token_at = 0.0
-        self.default_model = Model()  # The one that pi starts with.
-        self.model = Model()  # The one that the session uses.
         self.session: Json = {}  # What the extension reported when the session started.
 
     @property
@@ -4608,7 +4746,7 @@ class PiClient:
         for retries_left in reversed(range(12)):
             self.spawn(session_file)
             try:
-                self.wait_for_response(self.send("get_state"), min_timeout=45)
+                self.request("get_state", min_timeout=45)
                 break
             except IterationError as error:
                 if "ELOCKED" not in error.output or not retries_left:
@@ -4619,13 +4757,8 @@ class PiClient:
     def spawn(self, session_file: str) -> None:
         self.close()
         self.directory.write("extension.js", EXTENSION)
-        arguments = [
-            "--mode",
-            "rpc",
-            "-e",
-            os.path.abspath(".piloop/extension.js"),
-            *self.arguments,
-        ]
+        arguments = ["--mode", "rpc", "-e", abspath(".piloop/extension.js")]
+        arguments += self.arguments
         name, thinking = self.default_model
         for flag, value in ("--model", name), ("--thinking", thinking), ("--session", session_file):
             if value:
@@ -4644,8 +4777,7 @@ class PiClient:
         if self.child:
             self.child.write(close=True)
             reactor.wait_until(self.child.has_exited, grace)
-            self.terminate_agent_processes()
-            terminate_processes(self.child.tag)
+            terminate_processes(self.child.tag, is_logged=True)
 
     def terminate_agent_processes(self) -> None:
         terminate_processes(self.agent_tag, is_logged=True)
@@ -4668,18 +4800,19 @@ class PiClient:
         code = self.child.process.returncode
         self.close(grace=0)
         if code is None:
-            reason = "pi did not respond within --abort-grace"
+            reason = f"pi did not respond within --abort-grace {self.options.abort_grace:g}"
         elif code < 0:
             reason = f"pi was killed by signal {-code}"
         elif code:
             reason = f"pi exited with code {code}"
         else:
-            reason = "pi exited, as it does if an extension opens a dialog at start-up"
-        raise IterationError(Outcome.ERROR, reason, output=get_tail(self.child.get_output()))
+            reason = "pi exited with code 0; an extension may have opened a dialog at start-up"
+        raise IterationError(Outcome.ERROR, reason, output=get_output_tail(self.child.get_output()))
 
-    def wait_for_response(
-        self, request_id: int, min_timeout: float = 0, interruptible: bool = True
+    def request(
+        self, command: str, min_timeout: float = 0, interruptible: bool = True, **arguments: str
     ) -> Json:
+        request_id = self.send(command, **arguments)
         timeout = max(self.options.abort_grace, min_timeout)
         reactor.wait_until(
             lambda: not self.is_running or request_id in self.responses, timeout, interruptible
@@ -4688,22 +4821,15 @@ class PiClient:
             self.raise_failure()
         return self.responses.pop(request_id)
 
-    def request(self, command: str, **arguments: str) -> Json:
-        return self.wait_for_response(self.send(command, **arguments))
-
     def open_new_session(self, name: str) -> None:
         """pi reads AGENTS.md at this point, so a check or a rollback must have finished."""
         self.directory.flush()  # pi reloads the extension, which the agent may have deleted.
         response = {}
         if self.is_running:
-            response = self.wait_for_response(self.send("new_session"), min_timeout=10)
+            response = self.request("new_session", min_timeout=10)
         if response.get("data") != {"cancelled": False}:  # An extension can veto `new_session`.
             self.start()
         self.send("set_session_name", name=shorten_text(name, 100))
-
-    def continue_session(self, file: str) -> None:
-        if not self.is_running or file not in ("", self.session_file):
-            self.start(file)
 
     def set_model(self, model: Model) -> None:
         if model == self.model:
@@ -4726,53 +4852,58 @@ class PiClient:
             text = line.decode(errors="replace")
             if self.options.debug:
                 log("rpc", f"< {text}")
-            # Extensions can print anything, and pi's records can have any shape.
-            try:
-                self.handle_record(json.loads(text))
-            except ValueError, TypeError, LookupError, AttributeError, RecursionError:
+            if record := parse_json(text):
+                self.handle_record(record)
+            else:  # An extension can print lines that are not JSON.
                 log_verbose("stdout", text[:KB])
 
     def handle_record(self, record: Json) -> None:
+        """The patterns here and in `AgentRun` test the types, so they skip a malformed record."""
         match record:
             case {"type": "response", "id": int(request_id)}:
                 self.responses[request_id] = record
             case {"statusKey": "piloop-session", "statusText": text}:
-                self.session = json.loads(text)
+                self.session = loads(text)
                 self.model = Model(*self.session["model"])
             case {"statusKey": "piloop", "statusText": text}:
-                self.on_event(json.loads(text))
-            case {"method": method} if method in DIALOG_METHODS:
+                self.on_event(loads(text))
+            case {"method": method, "id": dialog_id} if method in DIALOG_METHODS:
                 answer: Json = {"cancelled": True}
                 try:
                     answer = self.choose_answer(record)
-                finally:  # pi waits for a reply, whatever went wrong here.
-                    self.write_record(
-                        {"type": "extension_ui_response", "id": record["id"]} | answer
-                    )
+                finally:  # pi blocks until it gets a reply, so send one after an exception too.
+                    self.write_record({"type": "extension_ui_response", "id": dialog_id} | answer)
             case {"method": "notify", "message": text} | {"type": "extension_error", "error": text}:
-                log("notify", shorten_text(text))
-            case {"statusText": text}:
+                log("notify", shorten_text(str(text)))
+            case {"statusText": str(text)}:
                 log_verbose("status", text)
             case _:
                 self.on_event(record)
 
     def choose_answer(self, dialog: Json) -> Json:
-        if dialog.get("title") == "piloop":
-            return {"value": json.dumps(self.on_event(json.loads(dialog["placeholder"])) or {})}
+        choices = []
+        match dialog:
+            case {"title": "piloop", "placeholder": str(text)} if event := parse_json(text):
+                return {"value": dumps(self.on_event(event) or {})}
+            case {"options": list(options)}:
+                choices = list(map(str, options))
         policy = self.options.dialog_policy
-        answer = answer_dialog(policy, dialog["method"], dialog.get("options", []))
+        answer = answer_dialog(policy, dialog["method"], choices)
         question = shorten_text(f"{dialog.get('title')} {dialog.get('message', '')}")
-        log("DIALOG", f'"{question}" {json.dumps(answer)} (--dialog-policy {policy})')
+        log("DIALOG", f'"{question}" {dumps(answer)} (--dialog-policy {policy})')
         return answer
 
 
-def get_message_text(message: Json, kind: str = "text") -> str:
-    content = message.get("content", "")
-    return content if isinstance(content, str) else "".join(part.get(kind, "") for part in content)
+def join_content(message: Any, key: str) -> str:
+    """Concatenate the values of `key` in the parts of a message or of a tool's result."""
+    match message:
+        case {"content": list(parts)}:
+            return "".join(str(part.get(key, "")) for part in parts if isinstance(part, dict))
+    return ""
 
 
 def describe_tool_call(name: str, arguments: Json) -> str:
-    return f"{name} {arguments.get('command') or arguments.get('path') or json.dumps(arguments)}"
+    return f"{name} {arguments.get('command') or arguments.get('path') or dumps(arguments)}"
 
 
 class Role(StrEnum):
@@ -4786,25 +4917,24 @@ class Prompt(NamedTuple):
     text: str  # What the model must keep after a compaction.
     context: str = ""  # For the system prompt.
     guard: PlanGuard | None = None
-    checkpoint: str = ""  # The tree from the start of the task. Restoring it discards nothing.
 
 
 class Outage:
     """The provider errors since the last reply."""
 
-    def __init__(self, started_at: float) -> None:
+    def __init__(self, started_at: float):
         self.started_at = started_at
         self.errors: dict[Model, list[ProviderError]] = {}
         self.retry_times: dict[Model, float] = {}  # Infinity if the model is not retried.
 
     def needs_fallback(self, error: ProviderError) -> bool:
-        return max(error.delay, time.time() - self.started_at) > FALLBACK_AFTER_SECONDS
+        return max(error.delay, time() - self.started_at) > FALLBACK_AFTER_SECONDS
 
 
 class AgentRun:
     """One prompt with its reminder and retries. It records pi's events, and never waits."""
 
-    started_at = 0.0  # On the reactor's clock. Time that does not count moves it forward.
+    started_at = 0.0  # On the reactor's clock. Retry delays are added to it.
     decision: Decision | None = None
     failure: Exception | None = None  # Ends the run at the next wait.
     error: ProviderError | None = None  # Of the last reply.
@@ -4821,18 +4951,18 @@ class AgentRun:
     is_retryable = False
     is_retrying = False  # pi is waiting before a retry of its own.
 
-    def __init__(self, controller: Controller, record: IterationRecord, prompt: Prompt) -> None:
+    def __init__(self, controller: Controller, record: IterationRecord, prompt: Prompt):
         self.controller = controller
         self.options = controller.options
         self.record = record
         self.prompt = prompt
         self.pending_notes = [] if prompt.role == Role.REVIEW else controller.pending_notes
-        self.sent_notes: list[str] = []
-        self.visible_notes: list[str] = []  # The next reply follows these.
+        self.sent_notes: Lines = []
+        self.visible_notes: Lines = []  # The model receives these before its next reply.
         self.running_calls: dict[str, tuple[str, Json, float]] = {}
         self.repetition = RepetitionDetector()
 
-    def take_notes(self) -> str:
+    def dequeue_notes(self) -> str:
         """Return the text of the pending notes that this run has not sent yet."""
         notes = [note for note in self.pending_notes if note not in self.sent_notes]
         self.sent_notes += notes
@@ -4845,6 +4975,8 @@ class AgentRun:
             self.record_event(event)
         except (OSError, LoopExit, IterationError) as error:
             self.failure = self.failure or error
+        except Exception as error:  # Raising it here would also interrupt the cleanup.
+            self.controller.request_exit(build_internal_error(error))
         return {"block": True}
 
     def answer_extension(self, event: Json) -> Json | None:
@@ -4868,7 +5000,7 @@ class AgentRun:
                 self.decision = None if self.has_failed_call else decision
             case {"event": "compact"}:
                 return {"cancel": bool(self.decision) and not is_goal}
-            case {"event": "call", "id": call_id, "name": name, "input": arguments}:
+            case {"event": "call", "id": call_id, "name": name, "input": dict(arguments)}:
                 return self.begin_call(call_id, name, arguments)
             case {"event": "call_end", "id": call_id} if prompt.guard:
                 prompt.guard.end_calls(call_id)
@@ -4881,20 +5013,20 @@ class AgentRun:
         paths = [path for _, path in re.findall(CAT_REDIRECTION, call)]
         if name == "write":
             paths = [str(arguments.get("path"))]
-        self.record.created_paths += [path for path in paths if not os.path.lexists(path)]
-        # Without a checkpoint nothing is compared, so the empty id may match any source.
-        other_commands = call.replace(f"restore --source={self.prompt.checkpoint[:12]}", "")
-        if re.search(GIT_DISCARD_COMMAND, other_commands):
+        self.record.created_paths += [path for path in paths if not lexists(path)]
+        # A restore from the task's own checkpoint discards no earlier work.
+        own_restore = f"restore --source={self.controller.state.work_tree.base.tree[:12]}"
+        if re.search(GIT_DISCARD_COMMAND, call.replace(own_restore, "")):
             self.record.ran_git_discard = True
             self.controller.store.save()
-        timeout = arguments.get("timeout") or math.inf
+        timeout = get_number(arguments, "timeout")
         if not 0 < timeout <= self.options.iteration_timeout:  # Models often pass milliseconds.
             timeout = self.options.iteration_timeout / 2
         guard = self.prompt.guard
         return {
             "block": bool(self.failure),
             "timeout": min(timeout, MAX_BASH_TIMEOUT_SECONDS),
-            "watch": bool(guard and name != "read" and guard.begin_call(call_id, call)),
+            "watch": bool(guard and name != "read" and guard.watch_call(call_id, call)),
         }
 
     def record_event(self, event: Json) -> None:
@@ -4906,96 +5038,100 @@ class AgentRun:
             case {"type": "turn_start"}:
                 self.request_started_at = reactor.clock
                 self.is_retrying = False
-            case {"type": "message_end", "message": message}:
+            case {"type": "message_end", "message": {"role": role} as message}:
                 self.record_usage(message)
-                self.record_message(message)
-            case {"type": "tool_execution_start", "toolName": name} if name != DECISION_TOOL:
-                self.has_worked = True
-                call = describe_tool_call(name, event["args"])
-                self.running_calls[event["toolCallId"]] = call, event["args"], time.time()
-                log("tool", shorten_text(call))
-            case {"type": "tool_execution_end"}:
-                self.record_result(event)
+                if role == "user":
+                    self.record_user_message(message)
+                elif role == "assistant":
+                    self.record_reply(message)
+            case {"type": "tool_execution_start", "toolName": name, "args": dict(arguments)}:
+                if name != DECISION_TOOL:
+                    self.has_worked = True
+                    call = describe_tool_call(name, arguments)
+                    self.running_calls[str(event.get("toolCallId"))] = call, arguments, time()
+                    log("tool", shorten_text(call))
+            case {"type": "tool_execution_end", "toolName": str(name), "isError": bool(is_error)}:
+                self.record_result(event, name, is_error)
             case {"type": "compaction_end", "result": dict(result)}:
                 self.repetition = RepetitionDetector()
                 self.record_usage(result)
                 log("compact", "pi compacted the conversation")
             case {"type": "compaction_end", "errorMessage": str(text)} if self.error:
-                self.record_error(text)  # The compaction was to recover from the earlier error.
+                # The compaction was to recover from the earlier error.
+                self.record_provider_error(text)
             case {"type": "entry_appended", "entry": {"type": "usage"} as entry}:
                 self.record_usage(entry)
-            case {"type": "auto_retry_start", "delayMs": delay}:
-                self.started_at += delay / 1000
+            case {"type": "auto_retry_start", "errorMessage": str(text)}:
+                self.started_at += get_number(event, "delayMs") / 1000
                 self.is_retrying = True
-                log("retry", shorten_text(event["errorMessage"]))
+                log("retry", shorten_text(text))
 
     def record_usage(self, source: Json) -> None:
-        usage = source.get("usage") or {}
-        tokens = sum(usage.get(key, 0) for key in ("input", "output", "cacheRead", "cacheWrite"))
-        cost = usage.get("cost", {}).get("total", 0)
-        if 0 <= tokens < 1e12 and 0 <= cost < 1e12:
-            self.controller.add_usage(int(tokens), cost)
+        keys = "input", "output", "cacheRead", "cacheWrite"
+        tokens = sum(get_number(source, "usage", key) for key in keys)
+        cost = get_number(source, "usage", "cost", "total")
+        self.controller.add_usage(int(tokens), cost)
         if self.options.max_cost and source.get("role") == "assistant" and tokens and not cost:
             model = source.get("model")
             warn_once(f"{model} reports no price, so --max-cost has no effect; use --max-tokens")
 
-    def record_error(self, message: str) -> None:
-        """The time of a failed request belongs to the outage, not to the iteration."""
+    def record_provider_error(self, message: str) -> None:
+        """The time of a failed request counts toward the outage, not --iteration-timeout."""
         seconds = reactor.clock - (self.request_started_at or reactor.clock)
         self.started_at += seconds
-        self.outage = self.outage or Outage(time.time() - seconds)
-        self.error = classify_provider_error(message, time.time(), self.is_retryable)
+        self.outage = self.outage or Outage(time() - seconds)
+        self.error = classify_provider_error(message, time(), self.is_retryable)
         self.request_started_at = None
         self.is_retryable = False
 
-    def record_message(self, message: Json) -> None:
-        text = get_message_text(message)
-        notes = [note for note in self.sent_notes if note in text]
-        if message["role"] == "user" and notes:
+    def record_user_message(self, message: Json) -> None:
+        text = join_content(message, "text")
+        if notes := [note for note in self.sent_notes if note in text]:
             self.visible_notes += notes
             self.decision = None
-        if message["role"] != "assistant":
-            return
+
+    def record_reply(self, message: Json) -> None:
         self.has_reply = True
-        log_verbose("think", get_message_text(message, "thinking"))
-        if text.strip():
-            log("agent", shorten_text(text))
-        if message["stopReason"] in ("error", "aborted"):
+        log_verbose("think", join_content(message, "thinking"))
+        if text := shorten_text(join_content(message, "text")):
+            log("agent", text)
+        stop_reason = message.get("stopReason")
+        if stop_reason in ("error", "aborted"):
             error_message = str(message.get("errorMessage") or "The request was aborted.")
-            self.record_error(error_message)
-            if re.search(REFUSAL, message.get("rawStopReason", "")):  # Its text can be anything.
-                self.error = ProviderError(ErrorCategory.REQUEST, 0, error_message)
+            self.record_provider_error(error_message)
+            # The error message of a refusal can be any text.
+            if re.search(REFUSAL, str(message.get("rawStopReason"))):
+                self.error = ProviderError(REQUEST, 0, error_message)
             return
         self.error = self.outage = self.request_started_at = None
         self.has_failed_call = False
-        self.truncated_count = self.truncated_count + 1 if message["stopReason"] == "length" else 0
+        self.truncated_count = self.truncated_count + 1 if stop_reason == "length" else 0
         for note in [note for note in self.pending_notes if note in self.visible_notes]:
             self.pending_notes.remove(note)
             self.record.user_notes.append(note)
             log("note", f"delivered: {shorten_text(note)}")
         self.sent_notes = [note for note in self.sent_notes if note not in self.visible_notes]
         self.visible_notes = []
-        if {part["name"] for part in message["content"] if "name" in part} != {DECISION_TOOL}:
+        if join_content(message, "name") != DECISION_TOOL:  # A lone decision may exceed a limit.
             self.controller.enforce_usage_limits()
 
-    def record_result(self, event: Json) -> None:
-        name, is_error = event["toolName"], event["isError"]
-        text = get_message_text(event["result"])
+    def record_result(self, event: Json, name: str, is_error: bool) -> None:
+        text = join_content(event.get("result"), "text")
         log_verbose("result", text)
         if is_error:
             self.decision = None
             self.has_failed_call |= name != DECISION_TOOL
-        if name != DECISION_TOOL:
-            call, arguments, started_at = self.running_calls.pop(event["toolCallId"])
-            seconds = time.time() - started_at
+        if running_call := self.running_calls.pop(str(event.get("toolCallId")), None):
+            call, arguments, started_at = running_call
+            seconds = time() - started_at
             repeat_count = self.repetition.add_call(name, str(arguments), text, seconds, is_error)
             if repeat_count >= MAX_REPEATED_CALLS:
-                reason = "the agent kept repeating tool calls"
+                reason = "the agent repeated 12 consecutive tool calls"
                 detail = shorten_text(call)
                 raise IterationError(Outcome.REPETITION, reason, detail, origin=Origin.AGENT)
             if not is_error and not repeat_count and self.prompt.role != Role.GOAL:
                 self.may_remind = self.reminder_count < MAX_REMINDERS
-        elif is_error:
+        elif is_error and name == DECISION_TOOL:
             self.count_reminder(text)
 
     def count_reminder(self, problem: str) -> None:
@@ -5013,30 +5149,30 @@ class AgentRun:
 
 
 class ModelSelector:
-    """Remembers which models are unavailable, and which model stands in for another."""
+    """Tracks which models are unavailable, and selects the model or its fallback."""
+
+    fallback: Model | None = None
 
     def __init__(self) -> None:
-        self.fallback: Model | None = None
         self.unavailable_until: dict[str, float] = {}  # By name: all levels share one quota.
 
     def list_models(self, default: Model, is_escalated: bool) -> list[Model]:
-        """Return the preferred model, and the one that can stand in for it."""
+        """Return the preferred model, and the one that is its fallback."""
         if not self.fallback:
             return [default]
         models = [self.fallback, default] if is_escalated else [default, self.fallback]
         return models[:1] if default.name == self.fallback.name else models
 
     def choose_model(self, models: list[Model]) -> Model:
-        now = time.time()
+        now = time()
         return min(models, key=lambda model: max(now, self.unavailable_until.get(model.name, 0)))
 
 
 class AgentRunner:
     """Runs a prompt to its decision: the reminder, provider retries and the watchdog."""
 
-    def __init__(self, controller: Controller, client: PiClient, selector: ModelSelector) -> None:
-        self.controller = controller
-        self.options = controller.options
+    def __init__(self, client: PiClient, selector: ModelSelector):
+        self.options = client.options
         self.client = client
         self.selector = selector
 
@@ -5050,16 +5186,17 @@ class AgentRunner:
         """Return the agent's decision, or raise IterationError or LoopExit with pi idle."""
         client = self.client
         client.on_event = run.handle_event
-        client.responses.clear()  # Nothing waits for these.
+        client.responses.clear()  # No caller reads the remaining responses.
         run.started_at = reactor.update_clock()
         models = self.selector.list_models(client.default_model, is_escalated)
         self.switch_model(run, models[0], self.selector.choose_model(models))
         while True:
-            message = join_paragraphs(message, run.take_notes())
+            message = join_paragraphs(message, run.dequeue_notes())
             was_accepted = self.send_message(run, message)
             if run.error:
                 self.recover_from_error(run, run.error, models)
-                message = RETRY_MESSAGE if was_accepted else message
+                if was_accepted:
+                    message = RETRY_MESSAGE
                 continue
             self.selector.unavailable_until.pop(client.model.name, None)
             if decision := run.decision or infer_decision():
@@ -5077,78 +5214,77 @@ class AgentRunner:
     def send_message(self, run: AgentRun, text: str) -> bool:
         """Send `text` and wait until pi is idle. Return whether pi accepted it."""
         client = self.client
-        self.controller.raise_interrupt()
-        self.controller.enforce_usage_limits()
+        run.controller.raise_interrupt()
+        run.controller.enforce_usage_limits()
         run.has_started = run.has_settled = run.has_reply = run.is_retrying = False
         run.error = None
         # pi parses a message that starts with "/" as a command.
         request_id = client.send("prompt", message=f" {text}" if text.startswith("/") else text)
         try:
-            self.watch_run(run, request_id)
+            self.wait_for_run(run, request_id)
         except BaseException as error:
             # On SIGTERM, pi first makes the running call fail.
-            was_in_call = run.running_calls or run.has_failed_call
-            if isinstance(error, IterationError) and error.outcome == Outcome.ERROR and was_in_call:
-                error.outcome = Outcome.CRASHED
+            was_in_call = bool(run.running_calls) or run.has_failed_call
             self.abort_run(request_id)
+            if isinstance(error, IterationError) and error.outcome == Outcome.ERROR and was_in_call:
+                raise copy.replace(error, outcome=Outcome.CRASHED) from error
             raise
         response = client.responses.pop(request_id)
         if not response.get("success"):
-            run.record_error(str(response.get("error")))
+            run.record_provider_error(str(response.get("error")))
             return False
-        if run.sent_notes != run.visible_notes:  # The others are sent with the next message.
+        if run.sent_notes != run.visible_notes:  # Queued notes are sent with the next message.
             client.request("clear_queue")
             run.sent_notes = run.visible_notes.copy()
         if not run.has_reply:
             raise IterationError(Outcome.ERROR, "pi accepted the prompt, but called no model")
         return True
 
-    def watch_run(self, run: AgentRun, request_id: int) -> None:
+    def wait_for_run(self, run: AgentRun, request_id: int) -> None:
         client = self.client
 
-        def needs_poll() -> bool:
-            return reactor.clock - client.last_output_at > self.options.poll_interval
-
-        def needs_action() -> bool:
-            return self.serve_run(run, request_id) or needs_poll() or self.is_provider_silent(run)
+        def should_wake() -> bool:
+            should_poll = reactor.clock - client.last_output_at > self.options.poll_interval
+            return self.poll_run(run, request_id) or should_poll or self.has_request_timed_out(run)
 
         client.last_output_at = reactor.clock
         while True:
-            reactor.wait_until(needs_action, interruptible=True)
-            if self.serve_run(run, request_id):
+            reactor.wait_until(should_wake, interruptible=True)
+            if self.poll_run(run, request_id):
                 return
-            if self.is_provider_silent(run):
+            if self.has_request_timed_out(run):
                 self.abort_run(request_id)
-                run.record_error("The request timed out: the provider did not respond.")
+                run.record_provider_error("The request timed out: the provider did not respond.")
                 return
-            # The response to `prompt` can wait for a compaction; before it, pi only seems idle.
+            # The response to `prompt` can wait for a compaction; `isStreaming` is false until then.
             has_response = request_id in client.responses
             match client.request("get_state"):
                 case {"data": {"isStreaming": False, "isCompacting": False}} if has_response:
                     return
 
-    def get_last_progress(self, run: AgentRun) -> float:
+    def get_progress_time(self, run: AgentRun) -> float:
         """Return the time up to which the iteration counts: a pending request may yet fail."""
         if run.request_started_at is None:
             return reactor.clock
         return max(run.request_started_at, self.client.last_token_at)
 
-    def is_provider_silent(self, run: AgentRun) -> bool:
-        return reactor.clock - self.get_last_progress(run) > self.options.iteration_timeout
+    def has_request_timed_out(self, run: AgentRun) -> bool:
+        return reactor.clock - self.get_progress_time(run) > self.options.iteration_timeout
 
-    def serve_run(self, run: AgentRun, request_id: int) -> bool:
+    def poll_run(self, run: AgentRun, request_id: int) -> bool:
         """Act on the recorded events and on new notes. Return whether the run is over."""
         client = self.client
         record = run.record
         file = client.session_file
-        if file not in record.sessions and os.path.exists(file):  # After the first reply.
+        if file not in record.sessions and exists(file):  # After the first reply.
             record.sessions.append(file)
-            record.session = record.session if run.prompt.role == Role.REVIEW else file
+            if run.prompt.role != Role.REVIEW:
+                record.session = file
         if not client.is_running:
             client.raise_failure()
         if run.failure:
             raise run.failure
-        if self.get_last_progress(run) - run.started_at > self.options.iteration_timeout:
+        if self.get_progress_time(run) - run.started_at > self.options.iteration_timeout:
             calls = format_items(call for call, _, _ in run.running_calls.values())
             raise IterationError(
                 Outcome.TIMEOUT, "the iteration timed out", calls, "", Origin.AGENT
@@ -5156,7 +5292,7 @@ class AgentRunner:
         response = client.responses.get(request_id)
         if response and (run.has_settled or not response.get("success")):
             return True
-        if response and (notes := run.take_notes()):
+        if response and (notes := run.dequeue_notes()):
             client.send("steer", message=notes)
         if run.is_retrying and run.error and run.outage and run.outage.needs_fallback(run.error):
             run.is_retrying = False
@@ -5169,17 +5305,17 @@ class AgentRunner:
             client.close()
         elif client.is_running:
             client.send("clear_queue")
-            with suppress(IterationError):  # pi has been terminated then.
-                client.wait_for_response(client.send("abort"), interruptible=False)
+            with suppress(IterationError):  # `request` has terminated pi in that case.
+                client.request("abort", interruptible=False)
 
     def recover_from_error(self, run: AgentRun, error: ProviderError, models: list[Model]) -> None:
         """Wait until one of `models` can be retried and switch to it, or raise if none can."""
         outage = run.outage
         model = self.client.model
-        is_rejected = error.category == ErrorCategory.REQUEST
+        is_rejected = error.category == REQUEST
         if not outage or (is_rejected and model == models[0]):
             raise build_provider_failure(error)
-        now = time.time()
+        now = time()
         elapsed = now - outage.started_at
         errors = outage.errors.setdefault(model, [])
         errors.append(error)
@@ -5188,9 +5324,8 @@ class AgentRunner:
         if delay == math.inf or outage.needs_fallback(error):
             outage.retry_times = dict.fromkeys(models, now) | outage.retry_times
             if not is_rejected:
-                self.selector.unavailable_until[model.name] = now + (
-                    error.delay or MAX_BACKOFF_SECONDS
-                )
+                seconds = error.delay or MAX_BACKOFF_SECONDS
+                self.selector.unavailable_until[model.name] = now + seconds
         next_model = min(outage.retry_times, key=outage.retry_times.__getitem__)
         delay = outage.retry_times[next_model] - now
         if delay == math.inf:  # The fallback's error must not decide the outcome.
@@ -5199,15 +5334,16 @@ class AgentRunner:
             log("error", f"{model}: {shorten_text(error.message)}")
         if delay > 0:
             started_at = reactor.clock
-            self.controller.sleep(
-                f"{next_model}: {shorten_text(outage.errors[next_model][-1].message, 120)}; retrying",
+            message = shorten_text(outage.errors[next_model][-1].message, 120)
+            run.controller.sleep(
+                f"{next_model}: {message}; retrying",
                 lambda: min(delay, max(0, self.options.provider_wait - elapsed)),
             )
             run.started_at += reactor.clock - started_at
         self.switch_model(run, model, next_model)
 
 
-def validate_pi(client: PiClient, flag: str, session_file: str = "") -> list[str]:
+def validate_pi(client: PiClient, flag: str, session_file: str = "") -> Lines:
     """Start pi with the model that `flag` chose, and raise UsageError if it cannot work.
 
     Return the warnings.
@@ -5217,14 +5353,14 @@ def validate_pi(client: PiClient, flag: str, session_file: str = "") -> list[str
         client.start(session_file)
         models = client.request("get_available_models")["data"]["models"]
     except IterationError as error:
-        error.output = error.output[-1000:].rstrip(".")
-        raise UsageError(f"pi did not start: {describe_failure(error)}.") from error
+        raise UsageError(f"pi did not start: {describe_failure(error)}") from error
     session = client.session
     version = session.get("version", "of an unknown version")
     version_parts = list(map(int, re.findall(r"\d+", version)[:2]))
     if version_parts < PI_VERSION:
         raise UsageError(f"pi {version} is too old; piloop needs 1.12. Update it: {INSTALL_PI}")
-    provider = client.model.name.partition("/")[0]
+    model_name = client.model.name
+    provider = model_name.partition("/")[0]
     if provider == "unknown":
         raise UsageError("pi has no model. Start pi, then use /login and /model.")
     if not is_model_chosen:  # If the default provider has no key, pi silently uses another.
@@ -5235,12 +5371,12 @@ def validate_pi(client: PiClient, flag: str, session_file: str = "") -> list[str
             f" pass another {flag}."
         )
     if not session["hasTool"]:
-        raise UsageError("An option for pi disables the loop_decision tool. Remove that option.")
+        raise UsageError("--exclude-tools or a pi argument disables loop_decision. Remove it.")
     warnings = []
-    if client.model.name not in map("{provider}/{id}".format_map, models):
+    if model_name not in map("{provider}/{id}".format_map, models):
         if flag != "--model":
-            raise UsageError(f"Unknown {flag} {client.model.name}. See `pi --list-models`.")
-        warnings.append(f"pi does not list the model {client.model.name}; check its spelling")
+            raise UsageError(f"Unknown {flag} {model_name}. See `pi --list-models`.")
+        warnings.append(f"pi does not list the model {model_name}; check its spelling")
     if version_parts > PI_VERSION:
         warnings.append(f"pi {version} is newer than 1.12, the tested version")
     if not session["isTrusted"]:
@@ -5254,7 +5390,7 @@ CANNOT_EXECUTE_CODES = 126, 127  # The shell's exit codes.
 FILE_PATCH = r"(?m)^\+\+\+ (?P<path>.+?)\t?\n(?P<hunks>(?:[-+@\\].*\n?)*+)"
 CHANGED_CODE = r"""(?xm) ^[-+] [ \t]*+
     (?! \#[^\[] | // | /?\* | (?:import|from|use)\b | .*\brequire\( )  # No comment or import.
-    .{0,999}
+    (?: (?!\s\#|\s//) . ){0,999}                                     # Up to any comment.
 """
 ASSERTION = r"""(?xi)
       assert\w*[ (.!] | \b(?:expect|require)[._(] | \.should\b | \braises\( | \bt\.\w+\(
@@ -5267,7 +5403,7 @@ TEST_SKIP = r"""(?x)
 """
 
 
-def has_discarded(attempts: Records) -> bool:
+def has_discarded_changes(attempts: Records) -> bool:
     """Return whether the agent ran a discarding git command, or has not popped its stash."""
     has_stash = Observation.STASH in attempts[-1].observations
     return has_stash or any(record.ran_git_discard for record in attempts)
@@ -5275,30 +5411,31 @@ def has_discarded(attempts: Records) -> bool:
 
 def record_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) -> None:
     """Store in the last of `attempts` what they lost or stashed, up to the checkpoint `now`."""
-    base = tree.state.base
+    base = tree.base
     observations = attempts[-1].observations
     observations.pop(Observation.LOSS, None)
     if base.tree and (stashes := [stash for stash in now.stashes if stash not in base.stashes]):
         names = map(tree.git.list_stashes().get, stashes)
         observations[Observation.STASH] = Finding(format_items(names))
-    if lost := tree.list_lost_paths(base, now, has_discarded(attempts)):
-        observations[Observation.LOSS] = tree.prepare_restore(base.tree, lost)
+    if lost := tree.list_lost_paths(base, now, has_discarded_changes(attempts)):
+        observations[Observation.LOSS] = tree.build_restore_finding(base.tree, lost)
 
 
-def list_ignored_creations(tree: WorkTree, attempts: Records, ignored: set[str]) -> list[str]:
+def list_new_ignored_files(tree: WorkTree, attempts: Records, ignored: PathSet) -> Paths:
     """Return the files within `ignored` that the agent created in `attempts`."""
-    files = filter(os.path.exists, {*record.created_paths for record in attempts})
+    files = filter(exists, {*record.created_paths for record in attempts})
     return sorted(
-        path for path in map(tree.git.get_relative_path, files) if is_within(path, ignored)
+        path for path in map(tree.git.get_relative_path, files) if is_within_paths(path, ignored)
     )
 
 
 def list_weakened_tests(tree: WorkTree, old: str, new: str) -> Iterator[str]:
     """Yield a warning for each test file that checks less in the tree `new` than in `old`."""
-    paths = [path for path in tree.list_changes(old, new) if re.search(TEST_PATH, path)]
+    changes = tree.list_changes(old, new)
+    paths = [path for path in changes if re.search(TEST_PATH, path)]
     if not paths:
         return
-    if deleted := [path for path in paths if tree.git.diff_trees(old, new)[path].is_deletion]:
+    if deleted := [path for path in paths if changes[path].is_deletion]:
         moved = tree.git.list_moved_paths(old, new)
         yield from (f"deleted a test file: {path}" for path in deleted if path not in moved)
     words = "-c core.quotePath=false diff-tree -r -U0 -M --diff-filter=d --no-prefix"
@@ -5318,28 +5455,29 @@ def count_added_matches(pattern: str, hunks: str) -> int:
 class Checker:
     """Runs `--check`."""
 
-    def __init__(self, options: Options, state: CheckState) -> None:
+    def __init__(self, options: Options, state: CheckState):
         self.options = options
         self.state = state
 
     def run_check(self, task: str) -> CommandResult:
         options = self.options
-        started_at = time.time()
+        state = self.state
+        started_at = time()
         result = run_command(
             ["sh", "-c", options.check], lambda: options.iteration_timeout, PILOOP_TASK=task
         )
-        if self.state.command != options.check:
-            self.state.command = options.check
-            self.state.passed = False
+        if state.command != options.check:
+            state.command = options.check
+            state.passed = False
         if result.has_failed:
-            log_lines("output", get_tail(result.output))
+            log_lines("output", get_output_tail(result.output))
         else:
-            self.state.passed = True
-            self.state.failure = ""
-        log("check", f"{result} in {format_duration(time.time() - started_at)}")
+            state.passed = True
+            state.failure = ""
+        log("check", f"{result} in {format_duration(time() - started_at)}")
         return result
 
-    def require_pass(self, task: str) -> None:
+    def require_passing_check(self, task: str) -> None:
         if self.options.check and (result := self.run_check(task)).has_failed:
             reason = f"the check {result}"
             raise IterationError(Outcome.REJECTED, reason, output=result.output, is_logged=True)
@@ -5348,7 +5486,7 @@ class Checker:
         """Run the check between tasks, and store a failure for the next prompt."""
         result = self.run_check(task)
         if result.has_failed:
-            self.state.failure = get_tail(result.output) or str(result)
+            self.state.failure = get_output_tail(result.output) or str(result)
         return result
 
     def validate(self) -> None:
@@ -5356,7 +5494,9 @@ class Checker:
             return
         result = self.run_baseline_check()
         if result.exit_code is None:
-            raise UsageError("--check timed out. Disable watch mode, or raise --iteration-timeout.")
+            raise UsageError(
+                "--check exceeded --iteration-timeout. Disable watch mode, or raise that."
+            )
         if result.exit_code in CANNOT_EXECUTE_CODES:
             raise UsageError(
                 f"Cannot execute --check: {result.output[-500:]}. Install or correct it."
@@ -5367,48 +5507,18 @@ class Checker:
             log("warn", f"the check reads {self.options.plan}; keep it outside the project")
 
     def is_failing_on_plan(self) -> bool:
-        return not self.options.goal and os.path.basename(self.options.plan) in self.state.failure
+        return not self.options.goal and basename(self.options.plan) in self.state.failure
 
-    def detect_persistent_failure(self, records: Records) -> bool:
+    def detect_repeated_failure(self, records: Records) -> bool:
         """Return whether the check fails twice after the block that ends `records`."""
         # In a new project, the first completed task may be what makes the check pass.
         if not self.options.check or not (self.state.passed or is_auto_block(records[-1])):
             return False
-        task = get_last_nonempty(item.task for item in records if item.outcome == Outcome.COMPLETED)
+        task = get_last_nonempty(item.task for item in records if item.is_completed)
         if not self.run_baseline_check(task).has_failed:
             return False
         # If a formatter rejects the marker, the next task can run that formatter.
         return not self.is_failing_on_plan() and self.run_baseline_check(task).has_failed
-
-
-class Reviewer:
-    """Runs `--review` in a second pi process, which leaves the agent's session as it is."""
-
-    def __init__(
-        self, controller: Controller, directory: StateDirectory, selector: ModelSelector
-    ) -> None:
-        self.controller = controller
-        self.client = PiClient(directory, controller.options, "reviewer", "edit,write")
-        self.runner = AgentRunner(controller, self.client, selector)
-
-    def request_decision(self, record: IterationRecord, prompt: Prompt) -> Decision:
-        """A review without a decision is not the task's fault, so only the review is repeated."""
-        for _ in range(MAX_CONSECUTIVE_ERRORS):
-            log("review", f"started on {self.client.default_model}")
-            try:
-                self.client.open_new_session(f"Review: {record.task}")
-                return self.runner.run_prompt(
-                    AgentRun(self.controller, record, prompt), prompt.text
-                )
-            except IterationError as error:
-                if error.outcome == Outcome.INTERRUPTED:
-                    raise
-                failure = error
-                log("error", f"review: {describe_reason(error)}")
-            finally:
-                self.client.close()  # An idle pi would pay to keep the prompt cache warm.
-        summary = "The review gave no decision three times."
-        raise LoopExit(Status.PROTOCOL_ERROR, summary, describe_failure(failure), failure.origin)
 
 
 # === Supervision ==================================================================================
@@ -5424,8 +5534,9 @@ SAFEGUARD_OPTIONS = [
 ]
 
 
-def list_directory_options(words: list[str]) -> list[str]:
-    """Return the leading words of a command line that are -C options."""
+def list_directory_options() -> Words:
+    """Return the leading words of piloop's command line that are -C options."""
+    words = sys.argv[1:]
     for index, (previous, word) in enumerate(pairwise(["", *words])):
         if previous != "-C" and not word.startswith("-C"):
             return words[:index]
@@ -5436,14 +5547,14 @@ def get_program_command() -> str:
     """Return the command that started piloop, with its -C options, for the `next` lines."""
     words = [sys.orig_argv[0], sys.argv[0]]
     for index, word in enumerate(words):
-        name = os.path.basename(word)
-        paths = filter(os.path.isfile, (f"{directory}/{name}" for directory in os.get_exec_path()))
+        name = basename(word)
+        paths = filter(isfile, (f"{directory}/{name}" for directory in os.get_exec_path()))
         if next(paths, "") == word:  # The shell finds it by its name.
             words = [name, *words[index + 1 :]]
-    return shlex.join(words + list_directory_options(sys.argv[1:]))
+    return shlex.join(words + list_directory_options())
 
 
-def list_next_lines(state: LoopState) -> list[tuple[str, str]]:
+def list_next_lines(state: LoopState) -> list[LogLine]:
     program = get_program_command()
     return [("next", line) for line in [f"{program} report", *list_next_commands(state, program)]]
 
@@ -5451,24 +5562,12 @@ def list_next_lines(state: LoopState) -> list[tuple[str, str]]:
 def read_template(options: Options) -> tuple[str, str]:
     """Return the name and the text of the prompt template."""
     path = get_prompt_path(options)
-    if not options.prompt and not os.path.lexists(path):
+    if not options.prompt and not lexists(path):
         return "built-in", PLAN_TEMPLATE
     template = sanitize_text(read_text(path)).removeprefix("\ufeff")
     if not template.strip():
         raise UsageError(f"The prompt file {path} is empty. Delete it to use the built-in prompt.")
     return path, template
-
-
-def read_runnable_plan(file: PlanFile, is_new: bool) -> Plan:
-    """Return the plan as a new or resumed loop would run it, or raise UsageError."""
-    if is_new and not os.path.lexists(file.name):
-        raise UsageError(f"{file.name} does not exist. Pass --plan or --goal, or run `bootstrap`.")
-    plan = add_missing_checkboxes(file.read()) if is_new else file.read()
-    if not plan.tasks:
-        raise UsageError(
-            f'{file.name} has no task. Add lines like "- [ ] Fix it". {format_suspect_lines(plan)}'
-        )
-    return plan
 
 
 def build_shared_context(options: Options, plan: Plan, task: PlanNode) -> str:
@@ -5485,69 +5584,70 @@ class Loop(ABC):
     """What a plan loop and a goal loop share: the components, and the steps of an iteration."""
 
     ERROR_OUTCOMES: tuple[Outcome, ...] = (Outcome.ERROR,)
+    error_count = 0
 
-    def __init__(self, store: StateStore, git: GitRepository) -> None:
+    def __init__(self, store: StateStore, git: GitRepository):
         self.store = store
         self.state = state = store.state
         self.options = options = state.options
         self.controller = Controller(store)
         self.selector = ModelSelector()
         self.client = PiClient(store.directory, options, "pi")
-        self.runner = AgentRunner(self.controller, self.client, self.selector)
+        self.runner = AgentRunner(self.client, self.selector)
         self.checker = Checker(options, state.check)
-        self.reviewer = Reviewer(self.controller, store.directory, self.selector)
+        # A second pi process runs reviews, so that the agent's session stays open for a repair.
+        self.review_client = PiClient(store.directory, options, "reviewer", "edit,write")
         self.tree = WorkTree(git, state.work_tree, options, store.directory)
         self.tree.session_file = state.record.session
         if not store.is_new:
-            self.tree.load_ignored_files()
+            self.tree.ignored.update(store.directory.read(IGNORED_FILE).split("\0"))
         self.committer = Committer()
         if options.commit:
             self.committer = GitCommitter(self.tree, state.commits, store.save)
-        self.first_index = len(store.records)  # Of the records since the start or resume.
-        self.attempts = list_open_attempts(store.records)  # At the current task.
+        self.records = store.records
+        self.first_index = len(self.records)  # Of the records since the start or resume.
+        self.attempts = list_open_attempts(self.records)  # At the current task.
         self.last_exit = state.exit
         self.was_paused = not store.is_new and not state.has_ended
         self.prompt_file_text = read_raw_text(get_prompt_path(options), MAX_TEXT_BYTES)
-        self.error_count = 0
-        self.on_running: Callable[[], None] = lambda: None
+        self.on_running: Callback = lambda: None
 
     @property
     def record(self) -> IterationRecord:
         return self.state.record
 
+    @property
+    def recent_records(self) -> Records:
+        return self.records[self.first_index :]
+
     @abstractmethod
-    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
+    def validate_objective(self) -> tuple[str, Lines]:
         """Return a description of the objective, and the warnings."""
 
     @abstractmethod
-    def run(self, retry_blocked: bool) -> NoReturn:
+    def run(self) -> NoReturn:
         """Run iterations until LoopExit."""
 
     @abstractmethod
-    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
+    def finalize_iteration(self, completion: Checkpoint) -> None:
         """Bring the last record and the files into a consistent state. Idempotent.
 
-        `completion` is the checkpoint of the iteration's `complete`.
+        `completion` is the checkpoint of the iteration's `complete`, or else empty.
         """
 
     def find_idle_exit(self) -> LoopExit | None:
         """Return the exit of a loop that has nothing to run."""
         return None
 
-    def prepare_iteration(self) -> None:
-        """Raise unless an iteration may start, and take a checkpoint if the task has none."""
-        self.controller.require_next_iteration()
-        self.ensure_base_checkpoint()
-
     def ensure_base_checkpoint(self) -> None:
-        if not self.state.work_tree.base.tree:
+        if not self.tree.base.tree:
             self.committer.require_safe_state()
-            self.tree.start_task()
+            with self.tree.suppress_git_errors():
+                self.tree.set_base(self.tree.save_checkpoint())
 
     def list_recent_attempts(self) -> Records:
         """Return the attempts at the current task since the start or resume."""
-        recent = self.store.records[self.first_index :]
-        return [record for record in self.attempts if record in recent]
+        return [record for record in self.attempts if record in self.recent_records]
 
     @contextmanager
     def record_iteration(self, record: IterationRecord, title: str) -> Iterator[None]:
@@ -5555,26 +5655,26 @@ class Loop(ABC):
         self.store.add_record(record)
         self.attempts.append(record)
         log("task", f"#{self.state.totals.iterations} {title}")
-        tree = self.state.work_tree.base.tree
+        tree = self.tree.base.tree
         if tree and len(self.attempts) == 1 and not self.options.commit:
             task = shorten_text(record.task, 80)
             log("backup", f'a file from before "{task}": git restore --source={tree[:12]} FILE')
         self.on_running()
-        started_at = time.time()
+        started_at = time()
         try:
             yield
         except IterationError as error:
-            self.record_error(error)
+            self.record_failure(error)
         finally:
-            record.seconds = max(0, time.time() - started_at)
+            record.seconds = max(0, time() - started_at)
 
-    def record_error(self, error: IterationError) -> None:
+    def record_failure(self, error: IterationError) -> None:
         record = self.record
         record.outcome = error.outcome
         record.reason = error.reason
         record.detail = error.detail
         record.origin = error.origin if error.detail else Origin.EXTENSION
-        record.output = get_tail(error.output)
+        record.output = get_output_tail(error.output)
         if error.output:
             self.store.directory.write(OUTPUT_FILE, error.output)
         kinds = {Outcome.ERROR: "error", Outcome.UNCONFIRMED: "confirm"}
@@ -5590,18 +5690,16 @@ class Loop(ABC):
         record.evidence = decision.evidence
         record.delay_seconds = decision.delay_seconds
         record.note = decision.note
-        if decision.kind == DecisionKind.CONTINUE:
-            record.outcome = Outcome.CONTINUED
-        elif decision.kind != DecisionKind.COMPLETE:
-            record.outcome = Outcome.BLOCKED
         if decision.kind != DecisionKind.COMPLETE:
+            is_continuing = decision.kind == DecisionKind.CONTINUE
+            record.outcome = Outcome.CONTINUED if is_continuing else Outcome.BLOCKED
             log(decision.kind, shorten_text(decision.summary))
 
     def inspect_completion(self, attempts: Records) -> Checkpoint:
         """Record the observations of the work tree, and return its checkpoint."""
         tree = self.tree
         completion = Checkpoint()
-        with tree.tolerate_failure():
+        with tree.suppress_git_errors():
             if self.options.commit:  # The agent may still un-ignore its new files.
                 status = tree.read_status()
                 completion = tree.build_checkpoint(status)
@@ -5611,13 +5709,13 @@ class Loop(ABC):
             record_git_observations(tree, completion, self.attempts)
         return completion
 
-    def inspect_created_files(self, attempts: Records, ignored: set[str]) -> None:
+    def inspect_created_files(self, attempts: Records, ignored: PathSet) -> None:
         """Record the agent's new files within `ignored`, and allow it to un-ignore them."""
         tree = self.tree
-        if paths := list_ignored_creations(tree, attempts, ignored):
+        if paths := list_new_ignored_files(tree, attempts, ignored):
             self.record.observations[Observation.IGNORED] = Finding(format_items(paths))
         # During a pause, the user may have written a secret into a file that was ignored then.
-        paths += list_ignored_creations(tree, self.list_recent_attempts(), tree.ignored)
+        paths += list_new_ignored_files(tree, self.list_recent_attempts(), tree.ignored)
         tree.state.task_paths += [path for path in paths if not is_secret(path)]
 
     def require_confirmation(self, attempts: Records) -> None:
@@ -5630,7 +5728,7 @@ class Loop(ABC):
     def verify_work(self, work: Prompt, attempts: Records) -> None:
         """Run the check and the review. `work` describes the task to a reviewer."""
         self.record.had_no_verifier = not (self.options.check or self.options.review)
-        self.checker.require_pass(self.record.task)
+        self.checker.require_passing_check(self.record.task)
         if self.options.review:
             self.review_work(work, attempts)
 
@@ -5639,21 +5737,23 @@ class Loop(ABC):
         record = self.record
         before = after = Checkpoint()
         diff_command = ""
-        with tree.tolerate_failure():
+        with tree.suppress_git_errors():
             before = tree.save_checkpoint()
-            diff_command = f"git diff {self.committer.get_diff_base(tree.state.base)} {before.tree}"
-            diff_command += " -- ." if tree.prefix else ""
+            diff_command = f"git diff {self.committer.get_diff_base(tree.base)} {before.tree}"
+            if tree.prefix:
+                diff_command += " -- ."
         self.committer.begin_review(before)
         self.store.advance_phase(Phase.REVIEWING)
-        task = join_paragraphs(work.text, render_user_notes(self.store.records, []))
+        task = join_paragraphs(work.text, render_user_notes(self.records, []))
         text = render_review_prompt(task, attempts, self.options.check, diff_command)
-        decision = self.reviewer.request_decision(record, work._replace(text=text))
+        decision = self.request_review(work._replace(text=text))
         self.committer.roll_back_review(record)
         loss = ""
-        with tree.tolerate_failure():
+        with tree.suppress_git_errors():
             after = tree.save_checkpoint()
             if lost := tree.list_lost_paths(before, after, record.ran_git_discard):
-                loss = f"Restore what the reviewer lost: {tree.prepare_restore(before.tree, lost)}"
+                finding = tree.build_restore_finding(before.tree, lost)
+                loss = f"Restore what the reviewer lost: {finding}"
         if decision.kind != DecisionKind.COMPLETE:
             output = join_paragraphs(decision.evidence, loss)
             reason = "the review rejected it"
@@ -5662,14 +5762,34 @@ class Loop(ABC):
             raise IterationError(Outcome.REJECTED, "the review discarded changes", output=loss)
         log("review", f"accepted: {shorten_text(decision.summary)}")
         if not before.tree or tree.list_changes(before.tree, after.tree):
-            self.checker.require_pass(record.task)
+            self.checker.require_passing_check(record.task)
+
+    def request_review(self, prompt: Prompt) -> Decision:
+        """A review without a decision is repeated, and is not a stall of the task."""
+        client = self.review_client
+        runner = AgentRunner(client, self.selector)
+        for _ in range(MAX_CONSECUTIVE_ERRORS):
+            log("review", f"started on {client.default_model}")
+            try:
+                client.open_new_session(f"Review: {self.record.task}")
+                run = AgentRun(self.controller, self.record, prompt)
+                return runner.run_prompt(run, prompt.text)
+            except IterationError as error:
+                if error.outcome == Outcome.INTERRUPTED:
+                    raise
+                failure = error
+                log("error", f"review: {describe_reason(error)}")
+            finally:
+                client.close()  # An idle pi sends paid requests to refresh the prompt cache.
+        summary = "Three consecutive reviews ended without a valid decision."
+        raise LoopExit(Status.PROTOCOL_ERROR, summary, describe_failure(failure), failure.origin)
 
     def begin_acceptance(self, head: str) -> None:
         self.record.commit_parent = head
         self.store.advance_phase(Phase.ACCEPTING)
 
     def recover_acceptance(self) -> bool:
-        """Undo an interrupted review. Return whether an acceptance got as far as its commit."""
+        """Undo an interrupted review. Return whether an acceptance reached its commit."""
         record = self.record
         exit = self.controller.immediate_exit
         if record.phase == Phase.REVIEWING and not (exit and exit.status == Status.STOPPED):
@@ -5682,48 +5802,46 @@ class Loop(ABC):
         self.record.outcome = Outcome.COMPLETED
         self.record.reason = self.record.detail = self.record.output = ""
 
-    def record_changes(self, completion: Checkpoint | None) -> None:
+    def record_changes(self, completion: Checkpoint) -> None:
         """Store what the task has changed or lost so far. Accepted work becomes the next base."""
         tree = self.tree
         record = self.record
-        base = tree.state.base
-        is_accepted = record.outcome == Outcome.COMPLETED or record.commit
+        base = tree.base
+        is_accepted = record.is_completed or record.commit
         now = Checkpoint()
-        with tree.tolerate_failure():
+        with tree.suppress_git_errors():
             now = self.create_final_checkpoint(completion)
             record.files = list(tree.list_changes(base.tree, now.tree))
             record_git_observations(tree, now, self.attempts)
             if is_accepted:
                 record.warnings += islice(list_weakened_tests(tree, base.tree, now.tree), 20)
         if is_accepted:
-            tree.end_task(now)
+            tree.set_base(now)
 
-    def create_final_checkpoint(self, completion: Checkpoint | None) -> Checkpoint:
+    def create_final_checkpoint(self, completion: Checkpoint) -> Checkpoint:
         """Return the work tree at the end of the iteration, reusing `completion` if it can."""
         record = self.record
         options = self.options
-        if completion and record.commit:
+        if completion.tree and record.commit:
             return Checkpoint(record.commit, record.commit, stashes=completion.stashes)
         has_verifier = options.check or options.review or options.commit
-        if completion and (record.outcome == Outcome.UNCONFIRMED or not has_verifier):
+        if completion.tree and (record.outcome == Outcome.UNCONFIRMED or not has_verifier):
             return completion
         return self.tree.save_checkpoint()
 
     def close_task(self) -> None:
-        """End the task. If its git command lost earlier work, the user must decide."""
+        """End the task. If its git command lost earlier work, schedule a pause."""
         loss = self.record.observations.get(Observation.LOSS)
-        if loss and has_discarded(self.attempts):
+        if loss and has_discarded_changes(self.attempts):
             self.state.pending_pauses.setdefault(Cause.FILES, []).append(str(loss))
         self.attempts = []
         self.store.advance_phase(Phase.CLOSED)
 
-    def raise_pending_pause(self, *causes: Cause) -> None:
-        pending = self.state.pending_pauses
-        if cause := next((cause for cause in causes if cause in pending), None):
-            evidence = "\n".join(pending[cause])
-            raise LoopExit(Status.BLOCKED, PAUSE_SUMMARIES[cause], evidence, cause=cause)
+    def raise_pending_pause(self, cause: Cause, status: Status = Status.BLOCKED) -> None:
+        if lines := self.state.pending_pauses.get(cause):
+            raise LoopExit(status, PAUSE_SUMMARIES[cause], "\n".join(lines), cause=cause)
 
-    def wait_after_iteration(self, get_delay: Callable[[], float]) -> None:
+    def wait_after_iteration(self, get_delay: GetSeconds) -> None:
         """Back off after an error, or wait for `get_delay` seconds after a `continue`."""
         record = self.record
         is_continuing = record.outcome in (Outcome.CONTINUED, Outcome.IDLE) and not record.marker
@@ -5746,120 +5864,35 @@ class Loop(ABC):
             self.controller.require_next_iteration()
             self.controller.sleep("next iteration", get_delay)
 
-    def close_clients(self) -> None:
-        self.client.close()
-        self.reviewer.client.close()
-
-
-class PlanTracker:
-    """Keeps the plan file consistent with the last record, while others edit the file."""
-
-    def __init__(self, store: StateStore) -> None:
-        self.store = store
-        self.state = store.state
-        self.file = PlanFile(store.state.options)
-        self.guard = PlanGuard(self.file)
-        copy_text = "" if store.is_new else store.directory.read(PLAN_COPY_FILE)
-        self.initial_plan = self.file.parse(copy_text)  # At the start of the last iteration.
-        self.keyed_plan = self.initial_plan  # The version that the last record's keys refer to.
-
-    def begin_iteration(self, plan: Plan, record: IterationRecord) -> None:
-        self.initial_plan = self.keyed_plan = plan
-        self.guard.assigned_keys = record.checkbox_keys
-        self.store.directory.write(PLAN_COPY_FILE, plan.text)
-
-    def reload_plan(self) -> Plan:
-        """Read the plan, and update the progress and the current task's keys."""
-        state = self.state
-        plan = read_runnable_plan(self.file, is_new=False)
-        state.tasks_done, state.tasks_total = plan.count_progress()
-        blocked = plan.list_tasks(BLOCKED)[:20]
-        state.blocked_tasks = [describe_blocked_task(plan, task) for task in blocked]
-        if state.record.phase != Phase.CLOSED and plan.nodes is not self.keyed_plan.nodes:
-            self.update_keys(plan)
-        return plan
-
-    def update_keys(self, plan: Plan) -> None:
-        record = self.state.record
-        follow = partial(follow_rewording, self.keyed_plan, plan)
-        self.keyed_plan = plan
-        record.checkbox_keys = self.guard.assigned_keys = list(map(follow, record.checkbox_keys))
-        old_key, new_key = record.key, follow(record.key)
-        if new_key != old_key:
-            log("plan", f"the current task was reworded: {shorten_text(new_key.text)}")
-            record.warnings.append(f"reworded in the plan: {old_key.text}")
-            for attempt in self.store.records:
-                if attempt.key == old_key:
-                    attempt.key = new_key
-                    attempt.task = new_key.text
-            self.store.save_records()
-
-    def restore_plan(self) -> Plan:
-        """Undo the agent's destructive edits, and return the plan."""
-        record = self.state.record
-        if copy_path := self.guard.restore_plan(self.store.directory):
-            record.plan_restored = True
-            record.warnings.append(f"restored the plan; the overwritten text is in {copy_path}")
-            log("plan", record.warnings[-1])
-        return self.reload_plan()
-
-    def reopen_claims(self) -> Plan:
-        """Undo the agent's edits and done markers. A crash must not leave an unverified marker."""
-        self.restore_plan()
-        return self.file.set_marker(self.state.record.checkbox_keys, "[ ]", DONE)
-
-    def audit_plan(self) -> bool:
-        """Record the tasks that were closed or removed. Return whether no open task is left."""
-        record = self.state.record
-        plan = self.reload_plan()
-        changes = diff_plans(self.initial_plan, plan, record.checkbox_keys)
-        if changes.reworded:
-            record.warnings.append(f"reworded in the plan: {format_items(changes.reworded)}")
-        lines = [f"closed: {text}" for text in changes.closed]
-        lines += [f"removed: {text}" for text in changes.removed]
-        if lines:
-            record.warnings.append(f"unverified changes of the plan: {format_items(lines)}")
-            log("warn", record.warnings[-1])
-            copy_path = self.store.directory.write_copy("plan-{}.md", self.initial_plan.text)
-            evidence = [format_items(lines, "\n", 50), f"The previous plan is in {copy_path}."]
-            self.state.pending_pauses.setdefault(Cause.PLAN, []).extend(evidence)
-        has_task = plan.list_checkboxes(OPEN) or plan.find_node(record.key)
-        return bool(changes.removed) and not has_task
-
-    def write_blocked_marker(self) -> None:
-        record = self.state.record
-        plan = self.reload_plan()
-        if not plan.find_checkboxes(record.checkbox_keys, BLOCKED):
-            nodes = plan.find_checkboxes(record.checkbox_keys, OPEN)
-            self.file.set_marker(list(map(plan.get_key, nodes[:1])), record.marker, OPEN)
-
 
 class PlanLoop(Loop):
     """Gives each task of a plan to a new session."""
 
-    def __init__(self, store: StateStore, git: GitRepository) -> None:
+    template = ""
+    prompt = Prompt(Role.TASK, "")  # All that the current session was sent.
+    last_run: AgentRun | None = None
+
+    def __init__(self, store: StateStore, git: GitRepository, retry_blocked: bool):
         super().__init__(store, git)
+        self.retry_blocked = retry_blocked
         self.tracker = PlanTracker(store)
         self.attempts = [record for record in self.attempts if record.key == self.record.key]
-        self.template = ""
-        self.prompt = Prompt(Role.TASK, "")  # All that the current session was sent.
-        self.last_run: AgentRun | None = None
-        self.given_lines: list[str] = []  # The task, as the current session last got it.
+        self.given_lines: Lines = []  # The task, as the current session last got it.
 
     def find_idle_exit(self) -> LoopExit | None:
         try:
             plan = read_runnable_plan(self.tracker.file, self.store.is_new)
         except UsageError as error:
-            hint = "" if self.store.is_new else " The last copy of the plan is .piloop/plan.md."
-            raise UsageError(f"{error}{hint}") from error
+            raise UsageError(f"{error} {'' if self.store.is_new else PLAN_COPY_HINT}") from error
         if plan.find_next_task() or self.record.is_active:  # A done marker may be only a claim.
             return None
         return build_plan_exit(self.state, [], plan)
 
-    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
+    def validate_objective(self) -> tuple[str, Lines]:
         file = self.tracker.file
         prompt_name, self.template = read_template(self.options)
-        plan = self.reopen_tasks(retry_blocked, read_runnable_plan(file, self.store.is_new))
+        plan = read_runnable_plan(file, self.store.is_new)
+        plan = plan.replace_markers(self.list_keys_to_reopen(plan), "[ ]", BLOCKED)
         if not os.access(directory := file.path.parent, os.W_OK):
             raise UsageError(f"Cannot update --plan: the directory {directory} is not writable.")
         task_count = len(plan.list_tasks(OPEN))
@@ -5872,51 +5905,67 @@ class PlanLoop(Loop):
         parts += [f"{count} {state}" for state, count in counts.items()]
         return f"{self.options.plan}: {', '.join(parts)} | prompt {prompt_name}", warnings
 
-    def run(self, retry_blocked: bool) -> NoReturn:
+    def run(self) -> NoReturn:
         if self.store.is_new:
             self.tracker.file.update(add_missing_checkboxes)
-        if retry_blocked or self.state.pending_notes:
-            self.close_ended_task()
-            self.tracker.file.update(partial(self.reopen_tasks, retry_blocked))
+        self.close_ended_task()
+        self.reopen_blocked_tasks()
         while True:
-            self.close_ended_task()
-            self.raise_pending_pause(Cause.FILES, Cause.COMMITS)
+            self.raise_pending_pause(Cause.FILES)
+            self.raise_pending_pause(Cause.COMMITS)
             plan = self.tracker.reload_plan()
             task = self.find_unfinished_task(plan) or plan.find_next_task()
             if not task:
                 self.raise_final_exit()
             self.run_iteration(plan, task)
+            self.close_ended_task()
 
-    def reopen_tasks(self, retry_blocked: bool, plan: Plan) -> Plan:
-        results = list_task_results(self.state, self.store.records, plan)
-        notes = self.state.pending_notes
-        nodes = select_tasks_to_reopen(results, notes, self.last_exit, retry_blocked)
-        return plan.replace_markers(list(map(plan.get_key, nodes)), "[ ]", BLOCKED)
+    def list_keys_to_reopen(self, plan: Plan) -> list[TaskKey]:
+        if not plan.list_checkboxes(BLOCKED):  # The results of a large plan take long to compute.
+            return []
+        results = list_task_results(self.state, self.records, plan)
+        names = list_answered_tasks(results, self.state.pending_notes, self.last_exit)
+        return [
+            plan.get_key(result.blocked_checkboxes[0])
+            for result in results
+            if result.is_retryable and (self.retry_blocked or result.name in names)
+        ]
+
+    def reopen_blocked_tasks(self) -> None:
+        keys = self.list_keys_to_reopen(self.tracker.reload_plan())
+        plan = self.tracker.file.set_marker(keys, "[ ]", BLOCKED)
+        for key in keys:
+            log("plan", f"reopened: {shorten_text(key.text)}")
+        if self.retry_blocked and plan.list_checkboxes(BLOCKED):
+            log("plan", "to run another blocked task, edit its marker")
 
     def run_iteration(self, plan: Plan, task: PlanNode) -> None:
-        self.prepare_iteration()
-        attempts = list_attempts(self.store.records, plan, task)
+        self.controller.require_next_iteration()
+        self.ensure_base_checkpoint()
+        attempts = list_attempts(self.records, plan, task)
         self.attempts = list_open_attempts(attempts)
-        record = IterationRecord(task=task.text, key=plan.get_key(task), retry=self.choose_retry())
+        record = IterationRecord(
+            task=task.text, key=plan.get_key(task), retry=self.choose_next_retry()
+        )
         record.checkbox_keys = plan.list_open_keys(task)
         if record.retry == Retry.ESCALATION:
-            cause = self.attempts[-1].reason or "the agent did not finish"
+            cause = describe_stall(self.attempts[-1])
             record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
         message = self.prepare_prompt(record.retry, plan, task)
         self.tracker.begin_iteration(plan, record)
-        completion = None
+        completion = Checkpoint()
         with self.record_iteration(record, self.describe_iteration(record)):
             self.run_agent(message)
             if record.decision == DecisionKind.COMPLETE:
-                self.observe_wording()
+                self.detect_task_change(self.tracker.reopen_done_markers())
                 completion = self.inspect_completion(self.attempts)
                 self.require_confirmation(self.attempts)
-                self.verify_work(self.describe_work(plan, task), [*attempts, record])
+                self.verify_work(self.build_review_task(plan, task), [*attempts, record])
                 self.accept_completion(completion.head)
         self.finalize_iteration(completion)
         self.wait_after_iteration(lambda: min(record.delay_seconds, self.options.iteration_timeout))
 
-    def choose_retry(self) -> Retry:
+    def choose_next_retry(self) -> Retry:
         run_count = len(self.list_recent_attempts())
         has_session = self.client.is_running and run_count > 0 and self.attempts[-1] is self.record
         return choose_retry(self.attempts, run_count, self.options, has_session)
@@ -5928,16 +5977,16 @@ class PlanLoop(Loop):
         if not self.attempts:
             guard.added_lines.clear()
         if retry in SAME_SESSION_RETRIES:
-            is_reworded = guard.is_reworded(self.given_lines, plan, task)
+            is_reworded = guard.has_new_text(self.given_lines, plan, task)
             message = render_repair_prompt(
                 self.attempts, render_task(plan, task) if is_reworded else ""
             )
             earlier_text = self.prompt.text
         else:
-            message = render_plan_prompt(self.state, self.store.records, self.template, plan, task)
+            message = render_plan_prompt(self.state, self.records, self.template, plan, task)
         context = build_shared_context(self.options, plan, task)
         text = join_paragraphs(earlier_text, message)
-        self.prompt = Prompt(Role.TASK, text, context, guard, self.state.work_tree.base.tree)
+        self.prompt = Prompt(Role.TASK, text, context, guard)
         self.given_lines = plan.lines[task.line : task.end + 1]
         return message
 
@@ -5947,15 +5996,15 @@ class PlanLoop(Loop):
         if record.retry in SAME_SESSION_RETRIES:
             parts.append(f"{record.retry} in the same session")
         elif record.retry == Retry.ESCALATION:
-            parts += record.warnings
+            parts.append("escalated")
         elif self.attempts:
             parts.append("retry in a new session")
-        if self.selector.fallback and record.retry != Retry.ESCALATION:
+        if self.selector.fallback:
             models = self.selector.list_models(self.state.model, is_escalated(self.attempts))
             parts.append(str(self.selector.choose_model(models)))
         return " | ".join(parts)
 
-    def describe_work(self, plan: Plan, task: PlanNode) -> Prompt:
+    def build_review_task(self, plan: Plan, task: PlanNode) -> Prompt:
         scope = f"What {self.options.plan} leaves to other tasks is not required."
         text = join_paragraphs(render_task(plan, task), scope, render_blocked_tasks(plan))
         return self.prompt._replace(role=Role.REVIEW, text=text)
@@ -5986,66 +6035,62 @@ class PlanLoop(Loop):
                 return Decision(DecisionKind.COMPLETE, self.record.task, evidence)
         return self.tracker.guard.find_agent_block()
 
-    def is_reworded(self, plan: Plan) -> bool:
-        """Compare the task with what the agent was given. Raise if it is no longer open."""
+    def detect_task_change(self, plan: Plan) -> None:
+        """Record if the task differs from what the agent was given. Raise if it is not open."""
         task = plan.find_task(self.record.key)
         if not task or not plan.find_checkboxes(self.record.checkbox_keys, OPEN):
             raise IterationError(Outcome.INTERRUPTED, "the task was closed or removed in the plan")
-        return self.tracker.guard.is_reworded(self.given_lines, plan, task)
-
-    def observe_wording(self) -> None:
-        if self.is_reworded(self.tracker.reopen_claims()):
+        if self.tracker.guard.has_new_text(self.given_lines, plan, task):
             self.record.observations[Observation.WORDING] = Finding()
 
     def accept_completion(self, head: str) -> None:
-        record = self.record
-
         def mark_done(plan: Plan) -> Plan:
-            if self.is_reworded(plan):
-                record.observations[Observation.WORDING] = Finding()
-                raise IterationError(Outcome.UNCONFIRMED, describe_observation(Observation.WORDING))
-            return plan.replace_markers(record.checkbox_keys, "[x]", OPEN)
+            self.detect_task_change(plan)
+            self.require_confirmation(self.attempts)
+            return plan.replace_markers(self.record.checkbox_keys, "[x]", OPEN)
 
-        self.tracker.reopen_claims()
+        self.tracker.reopen_done_markers()
         self.begin_acceptance(head)
         self.tracker.file.update(mark_done)
-        self.committer.commit(record)
+        self.committer.commit(self.record)
         self.record_completion()
 
-    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
-        record = self.record
-        tracker = self.tracker
-        has_lost_tasks = False
-        if record.is_active:
+    def finalize_iteration(self, completion: Checkpoint) -> None:
+        are_tasks_missing = False
+        if self.record.is_active:
             is_committed = self.recover_acceptance()
             try:
-                plan = tracker.restore_plan()
-            except UsageError:
-                self.record_changes(
-                    completion
-                )  # Whatever deleted the plan may have deleted other files.
-                raise
-            keys = record.checkbox_keys
-            is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
-            if record.commit or record.outcome == Outcome.COMPLETED or (is_committed and is_marked):
-                self.record_completion()
-            else:
-                tracker.reopen_claims()
-                self.committer.unstage_plan()
-            self.record_changes(completion)
-            has_lost_tasks = tracker.audit_plan()
-            if not record.marker and self.choose_retry() == Retry.BLOCK:
-                record.marker = build_blocked_marker(record, len(self.attempts))
-                if is_auto_block(record):
-                    record.failure_path = self.save_last_failure()
-            self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
-        if record.phase == Phase.BLOCKING:
-            tracker.write_blocked_marker()
+                self.resolve_done_markers(is_committed)
+            finally:  # The command that deleted the plan may have deleted other files too.
+                self.record_changes(completion)
+            are_tasks_missing = self.tracker.audit_plan()
+            self.choose_final_phase()
+        if self.record.phase == Phase.BLOCKING:
+            self.tracker.write_blocked_marker()
             self.store.advance_phase(Phase.FINALIZED)
-        if has_lost_tasks:
-            evidence = "\n".join(self.state.pending_pauses[Cause.PLAN])
-            summary = PAUSE_SUMMARIES[Cause.PLAN]
-            raise LoopExit(Status.PROTOCOL_ERROR, summary, evidence, cause=Cause.PLAN)
+        if are_tasks_missing:
+            self.raise_pending_pause(Cause.PLAN, Status.PROTOCOL_ERROR)
+
+    def resolve_done_markers(self, is_committed: bool) -> None:
+        """Keep the done markers if the acceptance has finished. Otherwise, reopen them."""
+        record = self.record
+        plan = self.tracker.restore_plan()
+        keys = record.checkbox_keys
+        is_marked = plan.find_checkboxes(keys, DONE) and not plan.find_checkboxes(keys, OPEN)
+        if record.commit or record.is_completed or (is_committed and is_marked):
+            self.record_completion()
+        else:
+            self.tracker.reopen_done_markers()
+            self.committer.unstage_plan()
+
+    def choose_final_phase(self) -> None:
+        """Advance to the phase `blocking` if no retry remains, or else to `finalized`."""
+        record = self.record
+        if not record.marker and self.choose_next_retry() == Retry.BLOCK:
+            record.marker = build_blocked_marker(record, len(self.attempts))
+            if is_auto_block(record):
+                record.failure_path = self.save_last_failure()
+        self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
 
     def save_last_failure(self) -> str:
         """Write the task's last failure to a new file, and return its path."""
@@ -6059,7 +6104,7 @@ class PlanLoop(Loop):
         """Return the last record's task, or its first subtask, if it can run."""
         record = self.record
         task = plan.find_task(record.key)
-        if not task or record.phase == Phase.CLOSED or record.outcome == Outcome.COMPLETED:
+        if not task or record.is_closed or record.is_completed:
             return None
         # A subtask that the agent has added must not get the refused work committed.
         if record.outcome in REFUSALS and plan.get_task_state(task) == OPEN:
@@ -6069,7 +6114,7 @@ class PlanLoop(Loop):
     def close_ended_task(self) -> None:
         """If the last record's task has ended, end its processes and roll back unfinished work."""
         record = self.record
-        if record.phase == Phase.CLOSED:
+        if record.is_closed:
             return
         plan = self.tracker.reload_plan()
         self.store.directory.write(PLAN_COPY_FILE, plan.text)
@@ -6077,34 +6122,34 @@ class PlanLoop(Loop):
             return
         self.client.terminate_agent_processes()
         usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
-        if record.outcome == Outcome.COMPLETED:
-            self.close_task()
-            log("done", f"{get_subject(record.summary)} | {usage}{self.estimate_time_left(plan)}")
-            return
-        task = plan.find_task(record.key)
-        if not task:
-            log("plan", f"the task was removed: {shorten_text(record.task)}")
-        if not task or plan.get_task_state(task) != DONE:  # Otherwise the user has finished it.
-            self.roll_back_task()
-        self.tree.end_task()
+        if not record.is_completed:
+            self.end_unfinished_task(plan)
         self.close_task()
-        if record.marker:
+        if record.is_completed:
+            log("done", f"{get_subject(record.summary)} | {usage}{self.estimate_time_left(plan)}")
+        elif record.marker:
             log("blocked", f"{shorten_text(record.task, 80)} {record.marker} | {usage}")
             self.pause_after_block()
 
-    def roll_back_task(self) -> None:
+    def end_unfinished_task(self, plan: Plan) -> None:
+        """Roll back a blocked, skipped or removed task. One that the user marked done stays."""
         record = self.record
-        if self.controller.immediate_exit:  # `stop` never rolls back.
-            raise self.controller.immediate_exit
-        self.ensure_base_checkpoint()
-        if remaining := self.committer.roll_back_task(record):
-            self.state.pending_pauses[Cause.COMMITS] = remaining
-        if self.options.commit:  # The rollback has restored whatever was lost.
-            record.observations.pop(Observation.LOSS, None)
+        task = plan.find_task(record.key)
+        if not task:
+            log("plan", f"the task was removed: {shorten_text(record.task)}")
+        if not task or plan.get_task_state(task) != DONE:
+            if self.controller.immediate_exit:  # `stop` never rolls back.
+                raise self.controller.immediate_exit
+            self.ensure_base_checkpoint()
+            if remaining := self.committer.roll_back_task(record):
+                self.state.pending_pauses[Cause.COMMITS] = remaining
+            if self.options.commit:  # The rollback has restored every lost file.
+                record.observations.pop(Observation.LOSS, None)
+        self.tree.set_base(Checkpoint())
 
     def estimate_time_left(self, plan: Plan) -> str:
-        records = self.store.records[self.first_index :]
-        ended_count = sum(record.phase == Phase.CLOSED for record in records)
+        records = self.recent_records
+        ended_count = sum(record.is_closed for record in records)
         open_count = len(plan.list_tasks(OPEN))
         if not ended_count or not open_count:
             return ""
@@ -6114,21 +6159,20 @@ class PlanLoop(Loop):
     def pause_after_block(self) -> None:
         if not self.tracker.reload_plan().find_next_task():
             return
-        if self.checker.detect_persistent_failure(self.store.records):
+        if self.checker.detect_repeated_failure(self.records):
             task = shorten_text(self.record.task, 80)
-            reason = "--check has never passed; is a dependency missing? The log has its output"
+            reason = "--check has never passed, so no task can complete; the log has its output"
             if self.state.check.passed:
                 reason = f'--check fails since "{task}" was blocked; the log has its output'
             self.raise_final_exit(reason)
-        if has_many_blocks(self.store.records[self.first_index :]):
-            self.raise_final_exit("several consecutive tasks were blocked; find their common cause")
+        if has_consecutive_blocks(self.recent_records):
+            self.raise_final_exit("3 consecutive tasks stalled, or 5 were blocked; find the cause")
 
     def raise_final_exit(self, reason: str = "") -> NoReturn:
-        records = self.store.records
-        exit = build_plan_exit(self.state, records, self.tracker.reload_plan(), reason)
+        exit = build_plan_exit(self.state, self.records, self.tracker.reload_plan(), reason)
         if exit.status == Status.COMPLETED:
             self.raise_pending_pause(Cause.PLAN)
-        elif any(map(is_auto_block, records[self.first_index :])):
+        elif any(map(is_auto_block, self.recent_records)):
             exit.status = Status.STALLED
         raise exit
 
@@ -6138,12 +6182,12 @@ def validate_session_file(path: str) -> None:
     if not path:
         return
     try:
-        directory = json.loads(read_raw_text(path, MB).partition("\n")[0])["cwd"]
+        directory = loads(read_raw_text(path, MB).partition("\n")[0])["cwd"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UsageError(
             f"The session file {path} is missing or invalid. Restore it, or pass --session ''."
         ) from error
-    if os.path.realpath(directory) != os.getcwd():
+    if realpath(directory) != os.getcwd():
         raise UsageError(f"The session {path} belongs to {directory}. Run piloop there.")
 
 
@@ -6151,40 +6195,41 @@ SESSION_ENTRY_ID = r'(?m)^{"type":.*?"id": ?"([^"]+)"'
 
 
 class GoalLoop(Loop):
-    """Pursues a goal in one conversation. Each commit closes one task."""
+    """Runs a goal in one conversation. Each commit closes one task."""
 
     ERROR_OUTCOMES = Outcome.ERROR, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.BAD_REQUEST
     stall_count = 0
 
-    def validate_objective(self, retry_blocked: bool) -> tuple[str, list[str]]:
+    def validate_objective(self) -> tuple[str, Lines]:
         validate_session_file(self.record.session)
         return f"goal: {shorten_text(self.options.goal, 100)}", []
 
-    def run(self, retry_blocked: bool) -> NoReturn:
+    def run(self) -> NoReturn:
         while True:
             self.raise_pending_pause(Cause.FILES)
             record = self.record
-            if record.outcome == Outcome.COMPLETED:
+            if record.is_completed:
                 raise LoopExit(Status.COMPLETED, record.summary, record.evidence, Origin.AGENT)
             self.run_iteration()
-            self.raise_decided_exit(self.record)
+            self.raise_goal_exit(self.record)
             offset = get_file_size(self.record.session)
             self.wait_after_iteration(self.get_delay)
-            if self.record.outcome != Outcome.COMPLETED:
+            if not self.record.is_completed:
                 self.require_no_fork(offset)
 
     def run_iteration(self) -> None:
         goal = self.options.goal
-        records = self.store.records
-        self.prepare_iteration()
-        text = render_goal_prompt(self.state, records, time.time())
-        prompt = Prompt(Role.GOAL, text, checkpoint=self.state.work_tree.base.tree)
+        records = self.records
+        self.controller.require_next_iteration()
+        self.ensure_base_checkpoint()
+        text = render_goal_prompt(self.state, records, time())
         record = IterationRecord(task=goal)
-        completion = None
+        completion = Checkpoint()
         with self.record_iteration(record, shorten_text(goal)):
-            self.client.continue_session(record.session)
-            run = AgentRun(self.controller, record, prompt)
-            self.record_decision(self.runner.run_prompt(run, prompt.text))
+            if not self.client.is_running:
+                self.client.start(record.session)
+            run = AgentRun(self.controller, record, Prompt(Role.GOAL, text))
+            self.record_decision(self.runner.run_prompt(run, text))
             if record.decision == DecisionKind.COMPLETE:
                 if commands := format_items(find_processes(self.client.agent_tag).values(), "; "):
                     record.observations[Observation.PROCESSES] = Finding(commands)
@@ -6200,33 +6245,31 @@ class GoalLoop(Loop):
 
     def commit_progress(self) -> None:
         status = self.tree.read_status()
-        if not status.changes and status.head == self.state.work_tree.base.head:
+        if not status.changes and status.head == self.tree.base.head:
             return
         try:
-            self.checker.require_pass(self.options.goal)
+            self.checker.require_passing_check(self.options.goal)
             self.begin_acceptance(status.head)
             self.committer.commit(self.record)
         except IterationError as error:
-            if error.outcome == Outcome.REJECTED:
-                error.outcome = Outcome.CONTINUED  # The changes stay, and this is not a stall.
+            if error.outcome == Outcome.REJECTED:  # The changes stay, and this is not a stall.
+                raise copy.replace(error, outcome=Outcome.CONTINUED) from error
             raise
 
-    def finalize_iteration(self, completion: Checkpoint | None = None) -> None:
+    def finalize_iteration(self, completion: Checkpoint) -> None:
         record = self.record
         if record.is_active:
             if self.recover_acceptance() and record.decision == DecisionKind.COMPLETE:
                 self.record_completion()
             self.record_changes(completion)
             self.store.advance_phase(Phase.FINALIZED)
-        if record.phase == Phase.FINALIZED and (
-            record.commit or record.outcome == Outcome.COMPLETED
-        ):
+        if record.phase == Phase.FINALIZED and (record.commit or record.is_completed):
             self.close_task()
 
     def get_delay(self) -> float:
         return self.options.every or max(1, self.record.delay_seconds)
 
-    def raise_decided_exit(self, record: IterationRecord) -> None:
+    def raise_goal_exit(self, record: IterationRecord) -> None:
         """Count the stalls, and raise if the goal cannot continue after `record`."""
         if record.outcome == Outcome.CONTINUED:
             self.stall_count = 0
@@ -6235,9 +6278,14 @@ class GoalLoop(Loop):
             if 0 < self.options.max_stalls <= self.stall_count:
                 self.committer.require_safe_state()
                 evidence = describe_reason(record)
-                raise LoopExit(Status.STALLED, "Reached --max-stalls.", evidence, record.origin)
+                raise LoopExit(
+                    Status.STALLED,
+                    f"Reached --max-stalls {self.options.max_stalls}.",
+                    evidence,
+                    record.origin,
+                )
         elif record.outcome == Outcome.NO_DECISION:
-            raise LoopExit(Status.PROTOCOL_ERROR, "No valid decision.", record.reason)
+            raise LoopExit(Status.PROTOCOL_ERROR, "No valid call of loop_decision.", record.reason)
         elif record.decision == DecisionKind.FAIL:
             raise LoopExit(Status.FAILED, record.summary, record.evidence, Origin.AGENT)
         elif record.decision == DecisionKind.BLOCK:
@@ -6250,7 +6298,7 @@ class GoalLoop(Loop):
         """Pause if the session file has an entry after `offset` that pi does not know."""
         path = self.record.session
         validate_session_file(path)
-        # A restarted pi adopts whatever the file contains.
+        # A restarted pi loads all entries of the file.
         with suppress(IterationError, FileNotFoundError), open(path, "rb") as file:
             file.seek(offset)
             for entry_id in re.findall(SESSION_ENTRY_ID, os.fsdecode(file.read())):
@@ -6258,13 +6306,13 @@ class GoalLoop(Loop):
                     raise LoopExit(Status.FORKED, f"Another process appended to {path}.")
 
 
-def list_enabled_flags(options: Options, names: list[str]) -> list[str]:
+def list_enabled_flags(options: Options, names: Words) -> Words:
     return [format_flag(name) for name in names if getattr(options, name)]
 
 
 def validate_options(options: Options) -> None:
     for path in options.skill:
-        if path and not os.path.exists(os.path.expanduser(path)):
+        if path and not exists(os.path.expanduser(path)):
             raise UsageError(f"--skill {path} does not exist.")
     try:
         write_text(options.log or os.devnull, "", "ab", sync=False)
@@ -6279,11 +6327,11 @@ def validate_options(options: Options) -> None:
     validate_commands(vars(options))
 
 
-def validate_models(loop: Loop) -> list[str]:
+def validate_models(loop: Loop) -> Lines:
     """Start pi, which resolves each model's name and thinking level. Return the warnings."""
     options = loop.options
     client = loop.client
-    reviewer = loop.reviewer.client
+    reviewer = loop.review_client
     client.default_model = loop.state.model
     warnings = validate_pi(client, "--model", loop.record.session if options.goal else "")
     loop.state.model = client.model
@@ -6294,11 +6342,11 @@ def validate_models(loop: Loop) -> list[str]:
         reviewer.default_model = parse_model(options.fallback_model)
         warnings += validate_pi(reviewer, "--fallback-model")
         loop.selector.fallback = reviewer.model
-        reviewer.close()
     reviewer.default_model = client.model
     if options.review and options.review_model:
         reviewer.default_model = parse_model(options.review_model)
         warnings += validate_pi(reviewer, "--review-model")
+    reviewer.close()
     return warnings
 
 
@@ -6307,18 +6355,16 @@ def reject_git_failure() -> Iterator[None]:
     try:
         yield
     except LoopExit as error:
-        if error.status != Status.BLOCKED:  # A control request.
+        if error.status != Status.BLOCKED:  # A signal or a control command raised it.
             raise
         raise UsageError(f"Cannot use --commit. {error.summary} {error.evidence}") from error
 
 
-def validate_loop(
-    loop: Loop, previous_options: Options | None, retry_blocked: bool, needs_pi: bool
-) -> None:
-    """Raise UsageError for whatever is detectable before a model call, and log the start line."""
+def validate_loop(loop: Loop, previous_options: Options, needs_pi: bool) -> None:
+    """Raise UsageError for an error that is detectable before a model call. Log the start line."""
     options = loop.options
     validate_options(options)
-    description, warnings = loop.validate_objective(retry_blocked)
+    description, warnings = loop.validate_objective()
     parts = [description]
     if needs_pi:
         warnings += validate_models(loop)
@@ -6327,7 +6373,7 @@ def validate_loop(
     with reject_git_failure():
         loop.committer.validate(loop.was_paused)
     unset = [name for name in SAFEGUARD_OPTIONS if not getattr(options, name)]
-    if previous_options and (dropped := list_enabled_flags(previous_options, unset)):
+    if dropped := list_enabled_flags(previous_options, unset):
         warnings.append(f"the previous loop had {format_items(dropped)}; this new one does not")
     parts += [" ".join(list_enabled_flags(options, VERIFICATION_OPTIONS)), format_limits(options)]
     if not loop.store.is_new:
@@ -6345,66 +6391,64 @@ def convert_to_exit(error: Exception, options: Options) -> LoopExit:
     if isinstance(error, OSError):
         return LoopExit(Status.AGENT_ERROR, f"A file operation failed: {error}", str(error))
     if not isinstance(error, UsageError):
-        return LoopExit(Status.INTERRUPTED, f"Internal error: {error!r}", traceback.format_exc())
+        return build_internal_error(error)
     if options.goal:
         return LoopExit(Status.AGENT_ERROR, str(error), str(error), resume_options="--session ''")
-    paths = map(os.path.abspath, [os.path.dirname(options.plan), ".piloop/plan.md", options.plan])
-    evidence = "The last copy of the plan is .piloop/plan.md."
-    exit = LoopExit(Status.PROTOCOL_ERROR, str(error), evidence)
-    if not Plan(read_raw_text(options.plan, MB)).tasks:
-        exit.repair_command = "mkdir -p {} && cat {} >> {}".format(*map(shlex.quote, paths))
+    paths = map(abspath, [dirname(options.plan), ".piloop/plan.md", options.plan])
+    exit = LoopExit(Status.PROTOCOL_ERROR, str(error), PLAN_COPY_HINT)
+    with suppress(OSError):  # The plan is not readable.
+        if not Plan(read_raw_text(options.plan, MB)).tasks:
+            exit.repair_command = "mkdir -p {} && cat {} >> {}".format(*map(shlex.quote, paths))
     return exit
 
 
 @contextmanager
 def log_errors(options: Options) -> Iterator[None]:
-    """Let the shutdown continue after a step fails; the next start repeats that step."""
+    """Log the exception of a shutdown step and continue; the next start repeats that step."""
     try:
         yield
     except Exception as error:
         log("warn", convert_to_exit(error, options).summary)
 
 
-def list_restore_warnings(records: Records) -> list[str]:
-    """Return what each task had lost at its end, with the commands that restore it."""
-    return [
-        f'during "{shorten_text(record.task, 80)}", {describe_observation(kind, finding.facts)}.'
-        f" This restores them, and overwrites later edits:\n{finding.restore_command}"
-        for record in records
-        if record.phase == Phase.CLOSED or record is records[-1]
-        for kind, finding in record.observations.items()
-        if finding.restore_command
-    ]
+def list_loss_warnings(loop: Loop) -> Iterator[str]:
+    """Yield what each task had lost at its end, with the command that restores it."""
+    for record in loop.records:
+        loss = record.observations.get(Observation.LOSS)
+        if loss and (record.is_closed or record is loop.record):
+            yield (
+                f'"{shorten_text(record.task, 80)}" lost uncommitted changes of earlier work in'
+                f" {loss.facts}. This restores them, and overwrites later edits:\n"
+                + loss.restore_command
+            )
+    if loop.prompt_file_text and not exists(path := get_prompt_path(loop.options)):
+        yield f"{path} was deleted; a copy is in .piloop/{PROMPT_COPY_FILE}"
+
+
+def save_exit_snapshot(loop: Loop, exit: LoopExit) -> None:
+    """Save the work tree for the resume of a paused loop, or the plan for a final report."""
+    if exit.status not in ENDED_STATUSES:
+        with loop.tree.suppress_git_errors():
+            loop.tree.pause()
+    elif not loop.options.goal:
+        loop.store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
 
 
 def save_final_status(loop: Loop, exit: LoopExit) -> None:
-    state = loop.state
-    store = loop.store
     loop.client.terminate_agent_processes()
     with log_errors(loop.options):
-        loop.finalize_iteration()
-    if exit.status not in ENDED_STATUSES:
-        with log_errors(loop.options), loop.tree.tolerate_failure():
-            loop.tree.pause()
-    elif not loop.options.goal:
-        with log_errors(loop.options):
-            store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
-    warnings = list_restore_warnings(loop.store.records)
-    if loop.prompt_file_text and not os.path.exists(path := get_prompt_path(loop.options)):
-        warnings.append(f"{path} was deleted; a copy is in .piloop/{PROMPT_COPY_FILE}")
+        loop.finalize_iteration(Checkpoint())
+    with log_errors(loop.options):
+        save_exit_snapshot(loop, exit)
+    warnings = list(list_loss_warnings(loop))
     backups = []
     with log_errors(loop.options):
-        backups = loop.committer.list_backups(store.records)
+        backups = loop.committer.list_backups(loop.records)
         warnings += filter(None, loop.committer.list_final_warnings())
-    store.update_elapsed_time()
-    # A control request takes precedence over an error that it caused.
-    state.exit = exit if exit.status in ENDED_STATUSES else loop.controller.immediate_exit or exit
-    state.exit.warnings = warnings
-    state.exit.backups = backups
+    if exit.status not in ENDED_STATUSES:  # A control request may have caused the error.
+        exit = loop.controller.immediate_exit or exit
     with log_errors(loop.options):
-        store.save()
-        if state.has_ended:
-            store.archive()
+        loop.store.save_exit(copy.replace(exit, warnings=warnings, backups=backups))
 
 
 def run_attention_hook(state: LoopState) -> None:
@@ -6427,23 +6471,22 @@ def finish_loop(loop: Loop, exit: LoopExit) -> int:
     save_final_status(loop, exit)
     exit = state.exit
     needs_attention = exit.exit_code <= LAST_ATTENTION_EXIT_CODE
-    has_conversation = loop.options.goal and os.path.exists(loop.record.session)
+    has_conversation = loop.options.goal and exists(loop.record.session)
     if needs_attention and has_conversation and client.is_running:
         notice = (
             f"piloop's status is {exit.status}: {exit.summary}\n({exit.origin}) {exit.evidence}"
         )
-        request_id = client.send("prompt", message=f"/piloop-notice {json.dumps(notice)}")
         with suppress(IterationError):
-            client.wait_for_response(request_id, interruptible=False)
-    loop.close_clients()
+            client.request("prompt", message=f"/piloop-notice {dumps(notice)}", interruptible=False)
+    client.close()
     terminate_processes(reactor.run_tag)
     for line in render_status(state):
         log(*line)
     if needs_attention and loop.options.on_attention:
         run_attention_hook(state)
     pending = loop.controller.immediate_exit
-    if pending and pending.status == Status.STOPPED and not state.has_ended:  # During the hook.
-        return finish_loop(loop, pending)
+    if pending and pending.status == Status.STOPPED and not state.has_ended:
+        return finish_loop(loop, pending)  # `stop` arrived during the hook.
     for line in list_next_lines(state):
         log(*line)
     return exit.exit_code
@@ -6452,17 +6495,16 @@ def finish_loop(loop: Loop, exit: LoopExit) -> int:
 def recover_loop(loop: Loop, accepted_cause: Cause) -> None:
     """Finish the last iteration, and separate the user's changes during the pause from the task."""
     loop.state.pending_pauses.pop(accepted_cause, None)
-    loop.finalize_iteration()
-    record = loop.record
-    has_open_task = record.phase != Phase.CLOSED and record.outcome != Outcome.COMPLETED
+    loop.finalize_iteration(Checkpoint())
+    has_open_task = not loop.record.is_closed and not loop.record.is_completed
     if not loop.store.is_new:
-        with loop.tree.tolerate_failure():
+        with loop.tree.suppress_git_errors():
             loop.tree.resume(has_open_task, accepted_cause == Cause.GIT)
     loop.store.save()
     loop.committer.require_index_unlocked()
 
 
-def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.Namespace) -> int:
+def run_loop(loop: Loop, previous_options: Options, arguments: Namespace) -> int:
     """Validate, recover, run until the loop pauses or ends, and return the exit code."""
     state = loop.state
     store = loop.store
@@ -6472,30 +6514,28 @@ def run_loop(loop: Loop, previous_options: Options | None, arguments: argparse.N
     state.log_offset = get_file_size(LOG_PATH)
     try:
         store.save()
-        loop.controller.start_serving()
+        loop.controller.enable_requests()
         terminate_processes(get_directory_tag(), is_logged=True)
         idle_exit = loop.find_idle_exit()
         if idle_exit and not loop.was_paused:
             raise idle_exit
         needs_pi = not idle_exit or idle_exit.status != Status.COMPLETED
         with reject_git_failure():
-            loop.client.environment = loop.reviewer.client.environment = (
-                loop.committer.prepare_run()
-            )
-        validate_loop(loop, previous_options, arguments.retry_blocked, needs_pi)
-        store.activate()
+            loop.client.environment = loop.review_client.environment = loop.committer.prepare_run()
+        validate_loop(loop, previous_options, needs_pi)
+        store.enable_writes()
         os.chmod(STATE_DIRECTORY, 0o700)
         if loop.prompt_file_text:  # With --commit, no checkpoint has an untracked prompt file.
             store.directory.write(PROMPT_COPY_FILE, loop.prompt_file_text)
         recover_loop(loop, accepted_cause)
-        loop.run(arguments.retry_blocked)
+        loop.run()
     except Exception as error:
         exit = convert_to_exit(error, loop.options)
         if not store.is_active:
             store.directory.write(STARTING_FILE, "")
             if not loop.was_paused or exit.status != Status.STOPPED:
                 raise
-            store.activate()
+            store.enable_writes()
         return finish_loop(loop, exit)
 
 
@@ -6582,13 +6622,14 @@ def parse_option(metavar: str, traits: str, text: str) -> float | str:
 
 
 def read_argument_text(text: str, name: str) -> str:
-    text = read_text(text) if text == "-" else text
+    if text == "-":
+        text = read_text(text)
     if not text.strip() or len(os.fsencode(text)) > MAX_TEXT_BYTES:
         raise UsageError(f"{name} must not be empty, or longer than 256 KB.")
     return text.strip()
 
 
-def get_given_options(arguments: argparse.Namespace) -> Json:
+def get_given_options(arguments: Namespace) -> Json:
     given = {
         name: value
         for name, value in vars(arguments).items()
@@ -6599,29 +6640,32 @@ def get_given_options(arguments: argparse.Namespace) -> Json:
     if given.get("plan"):  # A copy of the directory must use its own plan.
         directory, name = os.path.split(given["plan"])
         path = Path(directory).resolve() / name
-        given["plan"] = os.path.relpath(path) if path.is_relative_to(os.getcwd()) else given["plan"]
+        if path.is_relative_to(os.getcwd()):
+            given["plan"] = relpath(path)
     return given
 
 
-def print_lines(*lines: tuple[str, str]) -> None:
+def print_lines(*lines: LogLine) -> None:
     write_output("".join(starmap(format_log_line, lines)))
 
 
-def reject_own_agent() -> None:
+def reject_child_process() -> None:
     if os.environ.get("PILOOP_RUN", "").startswith(get_directory_tag()):
         raise UsageError("A process that the loop started cannot control it. Use another shell.")
 
 
-def has_plan(options: Options, given: Json) -> bool:
+def is_same_plan(options: Options, given: Json) -> bool:
     """Return whether the stored `options` have the plan that `run` would use with `given`."""
-    plan_path = os.path.realpath(given.get("plan", "PLAN.md"))
-    return not options.goal and plan_path == os.path.realpath(options.plan)
+    plan_path = realpath(given.get("plan", "PLAN.md"))
+    return not options.goal and plan_path == realpath(options.plan)
 
 
 def require_resumable(options: Options, given: Json, command: str) -> None:
     """Raise unless `command` with the options `given` may continue the stored loop."""
     program = get_program_command()
-    if "goal" in given or (not has_plan(options, given) and (command == "run" or "plan" in given)):
+    if "goal" in given or (
+        not is_same_plan(options, given) and (command == "run" or "plan" in given)
+    ):
         raise UsageError(
             f'A loop on "{shorten_text(options.goal or options.plan, 80)}" is paused here.'
             f" Continue it with `{program} resume`, without --plan or --goal, or end it with"
@@ -6632,12 +6676,12 @@ def require_resumable(options: Options, given: Json, command: str) -> None:
             "; ", options.pi_bin, *options.pi_args, options.check, options.on_attention
         )
         raise UsageError(
-            f".piloop may come from someone else: its mode is not 0700. `{program} resume` accepts"
+            f".piloop is untrusted, because its mode is not 0700. `{program} resume` accepts"
             f" the commands that it stores: {commands}"
         )
 
 
-def prepare_state(store: StateStore, arguments: argparse.Namespace, given: Json) -> None:
+def prepare_state(store: StateStore, arguments: Namespace, given: Json) -> None:
     """Make `store` hold the loop that `arguments` start or resume."""
     state = store.state
     is_resume = arguments.command == "resume"
@@ -6660,21 +6704,21 @@ def prepare_state(store: StateStore, arguments: argparse.Namespace, given: Json)
 
 def print_dry_run(store: StateStore, git: GitRepository) -> None:
     state = store.state
-    tree = WorkTree(git, state.work_tree, state.options, store.directory)
+    options = state.options
+    tree = WorkTree(git, state.work_tree, options, store.directory)
     with suppress(GitError):
-        state.work_tree.base.has_uncommitted_work = tree.has_uncommitted_work(
-            git.read_raw_status(tree.prefix)
-        )
-    if state.options.goal:
-        prompt = render_goal_prompt(state, store.records, time.time())
+        has_work = tree.has_uncommitted_work(git.read_raw_status(tree.prefix))
+        tree.set_base(Checkpoint(has_uncommitted_work=has_work))
+    if options.goal:
+        prompt = render_goal_prompt(state, store.records, time())
         notes = render_user_notes([], state.pending_notes)
         return write_output(sanitize_text(join_paragraphs(prompt, notes)) + "\n")
-    plan = read_runnable_plan(PlanFile(state.options), store.is_new)
+    plan = read_runnable_plan(PlanFile(options), store.is_new)
     text = "".join(f"{node.line + 1} {node.state} {node.text}\n" for node in plan.states) + "\n"
     if task := plan.find_next_task():
-        _, template = read_template(state.options)
+        _, template = read_template(options)
         prompt = render_plan_prompt(state, store.records, template, plan, task)
-        text += join_paragraphs(build_shared_context(state.options, plan, task), prompt) + "\n"
+        text += join_paragraphs(build_shared_context(options, plan, task), prompt) + "\n"
     write_output(sanitize_text(text))
     if warning := format_suspect_lines(plan):
         print(f"piloop: {warning}", file=sys.stderr)
@@ -6683,10 +6727,10 @@ def print_dry_run(store: StateStore, git: GitRepository) -> None:
 def flush_output() -> None:
     for _ in range(400):  # Wait at most 2 s, because stdout may have no reader.
         if logger.stdout_queue.unfinished_tasks:
-            time.sleep(0.005)
+            sleep(0.005)
 
 
-def detach() -> Callable[[], None]:
+def detach_process() -> Callback:
     """Fork. The child gets a function to call once the loop runs, at which the parent exits."""
     reader, writer = os.pipe()
     if pid := os.fork():
@@ -6699,7 +6743,7 @@ def detach() -> Callable[[], None]:
         sys.exit(0)
     os.setsid()
 
-    @cache  # It runs once.
+    @cache  # The function runs only once.
     def release_terminal() -> None:
         flush_output()
         for descriptor in range(3):  # ssh returns only when these are closed.
@@ -6715,19 +6759,25 @@ def locate_state_directory(store: StateStore, git: GitRepository) -> None:
 
 
 @contextmanager
-def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
-    """Yield the loop of `store`, and leave no process, nor a directory without a loop."""
-    existed = os.path.exists(STATE_DIRECTORY)
-    store.load_archive()
+def create_loop(
+    store: StateStore, git: GitRepository, retry_blocked: bool = False
+) -> Iterator[Loop]:
+    """Yield the loop of `store`, then close pi, and remove a `.piloop` that has no loop."""
+    existed = exists(STATE_DIRECTORY)
     try:
+        # What has been read is recreated if the agent deletes the directory.
+        for name in HISTORY_FILE, *glob.glob("reports/*.md", root_dir=STATE_DIRECTORY):
+            store.directory.read(name)
+        is_goal = store.state.options.goal
+        loop = GoalLoop(store, git) if is_goal else PlanLoop(store, git, retry_blocked)
         store.directory.flush()
     except OSError as error:
-        raise UsageError(f"Cannot write .piloop: {error}.") from error
-    loop = GoalLoop(store, git) if store.state.options.goal else PlanLoop(store, git)
+        raise UsageError(f"Cannot access .piloop or the prompt file: {error}.") from error
     try:
         yield loop
     finally:
-        loop.close_clients()
+        loop.client.close()
+        loop.review_client.close()
         with suppress(OSError):
             store.directory.flush()  # A check or a hook may have deleted `.piloop`.
         if not store.is_active and not existed:
@@ -6735,66 +6785,68 @@ def create_loop(store: StateStore, git: GitRepository) -> Iterator[Loop]:
         flush_output()
 
 
-def log_early_exit(exit: LoopExit, can_resume: bool) -> int:
+def log_early_exit(exit: LoopExit, previous: LoopState, given: Json) -> int:
     """Report a control request during start-up, or a plan with nothing to run."""
-    words = sys.argv[1 + len(list_directory_options(sys.argv[1:])) :]
+    words = sys.argv[1 + len(list_directory_options()) :]
     log(exit.status.upper(), f"{exit.summary} | nothing was started")
     log_lines("detail", exit.evidence)
     if exit.exit_code <= LAST_ATTENTION_EXIT_CODE:
         log("todo", "add tasks to the plan, or change a marker to [ ]")
-        if can_resume:  # `run` would drop the options of the completed loop.
-            words = ["resume"]
+        if previous.exit.status == Status.COMPLETED and is_same_plan(previous.options, given):
+            words = ["resume"]  # `run` would drop the options of the completed loop.
     log("next", f"{get_program_command()} {shlex.join(words)}")
     return exit.exit_code
 
 
-def handle_run(arguments: argparse.Namespace) -> int:
+def open_store(git: GitRepository, arguments: Namespace, is_read_only: bool) -> StateStore:
+    store = StateStore()
+    is_resume = arguments.command == "resume"
+    if not is_read_only:
+        reject_child_process()
+        # `status` holds the lock for a moment.
+        if not reactor.wait_until(lambda: try_lock(store.lock_descriptor), 1):
+            raise UsageError(f"A loop is running here. See `{get_program_command()} status`.")
+    if not arguments.dry_run:
+        locate_state_directory(store, git)
+        is_beside_loop = is_read_only and not try_lock(store.lock_descriptor, fcntl.LOCK_SH)
+        store.directory.handle_deleted_link(is_resume or is_beside_loop)
+    if is_read_only:
+        store.load_read_only()
+    else:
+        store.load()
+    store.load_records()
+    is_replaced = store.state.has_ended and not is_resume and not is_read_only
+    if is_replaced and not store.directory.read(store.get_report_name()):
+        store.archive_loop()  # A crash or an earlier release has omitted that.
+    return store
+
+
+def handle_run(arguments: Namespace) -> int:
     """Handle `run`, `resume` and `doctor`."""
     if arguments.unexpected:
         text = arguments.unexpected[0]
         raise UsageError(f"Unexpected argument {text!r}. Use --plan PATH or --goal TEXT.")
     given = get_given_options(arguments)  # This reads standard input, so it precedes the fork.
     is_read_only = arguments.dry_run or arguments.command == "doctor"
-    on_running = detach() if arguments.detach and not is_read_only else lambda: None
-    store = StateStore()
+    on_running = detach_process() if arguments.detach and not is_read_only else lambda: None
     git = GitRepository()
-    if not is_read_only:
-        reject_own_agent()
-        # `status` holds the lock for a moment.
-        if not reactor.wait_until(lambda: try_lock(store.lock_descriptor), 1):
-            raise UsageError(f"A loop is running here. See `{get_program_command()} status`.")
-    if not arguments.dry_run:
-        locate_state_directory(store, git)
-        is_beside_loop = is_read_only and not try_lock(store.lock_descriptor, shared=True)
-        store.directory.handle_deleted_link(arguments.command == "resume" or is_beside_loop)
-    if is_read_only:
-        store.load_read_only()
-    else:
-        store.load()
-    store.load_records()
-    can_resume = store.state.exit.status == Status.COMPLETED and has_plan(
-        store.state.options, given
-    )
-    previous_options = None
-    if store.state.has_ended and arguments.command != "resume":
-        previous_options = store.state.options
-        if not is_read_only and not store.directory.read(store.get_report_name()):
-            store.archive()  # A crash or an earlier release left that undone.
+    store = open_store(git, arguments, is_read_only)
+    previous = store.state  # `prepare_state` replaces that of an ended loop.
     prepare_state(store, arguments, given)
     if arguments.dry_run:
         print_dry_run(store, git)
         return 0
-    with create_loop(store, git) as loop:
+    with create_loop(store, git, arguments.retry_blocked) as loop:
         loop.on_running = on_running
         try:
             if not is_read_only:
-                return run_loop(loop, previous_options, arguments)
+                return run_loop(loop, previous.options, arguments)
             store.state.check.command = ""  # The check must run again.
-            validate_loop(loop, previous_options, arguments.retry_blocked, needs_pi=True)
+            validate_loop(loop, previous.options, needs_pi=True)
             log("doctor", "the start-up validation passed")
             return 0
         except LoopExit as exit:
-            return log_early_exit(exit, can_resume)
+            return log_early_exit(exit, previous, given)
 
 
 def load_existing_loop(includes_startup: bool = True) -> tuple[StateStore, bool]:
@@ -6806,7 +6858,7 @@ def load_existing_loop(includes_startup: bool = True) -> tuple[StateStore, bool]
             return store, is_locked
         if not is_locked:
             raise UsageError(f"There is no loop in this directory. {NO_LOOP_HINT}")
-        time.sleep(0.1)  # The running loop recreates a deleted `.piloop`.
+        sleep(0.1)  # The running loop recreates a deleted `.piloop`.
     raise UsageError("The loop in this directory is starting or suspended. Try again later.")
 
 
@@ -6821,10 +6873,10 @@ def follow_log(offset: int) -> int:
             offset = file.tell()
         if not is_locked:
             return store.state.exit.exit_code
-        time.sleep(TICK_SECONDS)
+        sleep(TICK_SECONDS)
 
 
-def handle_status(arguments: argparse.Namespace) -> int:
+def handle_status(arguments: Namespace) -> int:
     store, is_locked = load_existing_loop()
     state = store.state
     if arguments.follow and is_locked:
@@ -6835,14 +6887,13 @@ def handle_status(arguments: argparse.Namespace) -> int:
         objective = shorten_text(state.options.goal or state.options.plan)
         models = str(state.model) + add_label(", fallback ", state.options.fallback_model)
         parts = objective, models, format_limits(state.options)
-        print_lines(("loop", join_nonempty(" | ", *parts)))
-        if state.latest_summary:
-            print_lines(*[("agent", line) for line in state.latest_summary.splitlines() if line])
-        print_lines(*render_status(state), *list_next_lines(state))
+        heading = "loop", join_nonempty(" | ", *parts)
+        summary = [("agent", line) for line in state.latest_summary.splitlines() if line]
+        print_lines(heading, *summary, *render_status(state), *list_next_lines(state))
     return state.exit.exit_code if arguments.follow else 0
 
 
-def handle_report(arguments: argparse.Namespace) -> None:
+def handle_report(arguments: Namespace) -> None:
     store, _ = load_existing_loop(includes_startup=False)
     store.load_records()
     state = store.state
@@ -6855,17 +6906,18 @@ def handle_report(arguments: argparse.Namespace) -> None:
         write_output(render_report(state, store.records, plan, get_program_command()))
 
 
-def handle_control(arguments: argparse.Namespace) -> None:
+def handle_control(arguments: Namespace) -> None:
     """Handle `pause`, `update`, `steer`, `abort` and `stop`."""
-    reject_own_agent()
-    request = {"command": arguments.command, "argument": getattr(arguments, "now", False)}
+    reject_child_process()
+    argument: object = getattr(arguments, "now", False)
     if arguments.command == "steer":
-        request["argument"] = read_argument_text(arguments.text, "The note")
+        argument = read_argument_text(arguments.text, "The note")
     elif arguments.command == "update":
-        if not (given := get_given_options(arguments)):
+        argument = get_given_options(arguments)
+        if not argument:
             raise UsageError("`update` requires an option. See `update --help`.")
-        validate_commands(given)
-        request["argument"] = given
+        validate_commands(argument)
+    request = {"command": arguments.command, "argument": argument}
     store = StateStore()
     message = send_request(store, request)
     if not message:  # This process holds the lock now, so it serves its own request.
@@ -6876,7 +6928,7 @@ def handle_control(arguments: argparse.Namespace) -> None:
             raise UsageError(f"There is no active loop in this directory. {NO_LOOP_HINT}")
         store.load_records()
         with create_loop(store, git) as loop:
-            store.activate()
+            store.enable_writes()
             message = loop.controller.handle_request(request)
             if exit := loop.controller.immediate_exit:
                 terminate_processes(get_directory_tag(), is_logged=True)
@@ -6885,11 +6937,11 @@ def handle_control(arguments: argparse.Namespace) -> None:
     write_output(message + "\n")
 
 
-def handle_bootstrap(arguments: argparse.Namespace) -> None:
+def handle_bootstrap(arguments: Namespace) -> None:
     os.makedirs(arguments.directory, exist_ok=True)
     for name, text in ("PLAN.md", STARTER_PLAN), (DEFAULT_PROMPT_FILE, PLAN_TEMPLATE):
         path = Path(arguments.directory, name)
-        if os.path.lexists(path) and not arguments.force:
+        if lexists(path) and not arguments.force:
             print_lines(("kept", f"{path} exists; --force overwrites it"))
         else:
             path.write_text(text)
@@ -6899,11 +6951,11 @@ def handle_bootstrap(arguments: argparse.Namespace) -> None:
     print_lines(("todo", "add your tasks to PLAN.md"), ("next", command))
 
 
-def handle_skill(_arguments: argparse.Namespace) -> None:
-    write_output(SKILL.format(program=shlex.join([sys.executable, os.path.abspath(__file__)])))
+def handle_skill(_arguments: Namespace) -> None:
+    write_output(SKILL.format(program=shlex.join([sys.executable, abspath(__file__)])))
 
 
-COMMANDS: dict[str, tuple[Callable[[argparse.Namespace], int | None], str]] = {
+COMMANDS: dict[str, tuple[Callable[[Namespace], int | None], str]] = {
     "run": (handle_run, "run a plan or a goal; resumes a paused plan"),
     "status": (handle_status, "show the active loop, or else the last one"),
     "report": (handle_report, "show the result of each task, as Markdown"),
@@ -6984,15 +7036,15 @@ def build_parser(command_name: str) -> ArgumentParser:
     return parser
 
 
-def main(words: list[str]) -> int:
-    if (
-        sys.getfilesystemencoding() != "utf-8"
-    ):  # Paths, arguments and the environment have any text.
+def main() -> int:
+    # Paths, arguments and the environment may contain non-ASCII text.
+    if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     while os.open(os.devnull, os.O_RDWR) <= 2:  # After `>&-`, the next file would become stdout.
         pass
+    words = sys.argv[1:]
     try:
-        name = [*words, ""][len(list_directory_options(words))]
+        name = [*words, ""][len(list_directory_options())]
         end = words.index("--") if "--" in words and name != "steer" else len(words)
         parser = build_parser(name if name in COMMANDS else "")
         arguments = parser.parse_args(words[:end] or ["--help"])
@@ -7002,7 +7054,7 @@ def main(words: list[str]) -> int:
         if handler is handle_run and end < len(words):
             arguments.pi_args = words[end + 1 :]
         for directory in arguments.C:
-            if not os.path.isdir(directory):
+            if not isdir(directory):
                 raise UsageError(f"-C {directory} is not a directory.")
             os.chdir(directory)
         return handler(arguments) or 0
@@ -7016,4 +7068,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main(sys.argv[1:]))  # All output is unbuffered, so finalization would only cost time.
+    os._exit(main())  # All output is unbuffered, so finalization would only cost time.
