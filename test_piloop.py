@@ -64,9 +64,10 @@ DAEMON = "setsid sleep 600 >/dev/null 2>&1 & echo $! >> ../daemons"
 KILL_PI = "kill -9 $PPID"
 NO_DECISION = {"text": "No decision."}
 CHEAP_WITH_FALLBACK = "-m", "scripted/cheap", "--fallback-model", "scripted/model"
-CUT_REPLY = {"text": "This reply is", "finish_reason": "length"}
+TRUNCATED_REPLY = {"text": "This reply is", "finish_reason": "length"}
 EARLIER_WORK = "old\n1\n2\n3\n4\n5\n"
 WRITE_EARLIER_WORK = "seq 5 >> old"
+LONG_REQUIREMENT = ", with exponential backoff, jitter, and a test for each error"
 QUOTA_MESSAGE = "You have hit your usage limit. Try again in 3h"
 CONTROL_CHARACTER = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e]")
 SHIFTED_CLOCK = """
@@ -105,7 +106,7 @@ def create_error(status, message, **fields):
     return {"status": status, "error": message, **fields}
 
 
-def continue_after(seconds, **fields):
+def decide_continue(seconds, **fields):
     return decide("continue", "Not yet", delay_seconds=seconds, **fields)
 
 
@@ -113,7 +114,7 @@ def complete_task(summary="Summary", when="", **arguments):
     return run_bash("true", when=when), decide("complete", summary, when=when, **arguments)
 
 
-def review_with(decision, summary="Reviewed", command="true"):
+def create_review_steps(decision, summary="Reviewed", command="true"):
     return run_bash(command, when="review"), decide(decision, summary, when="review")
 
 
@@ -135,6 +136,10 @@ def write_file(path, content, **fields):
 
 def run_bash_with_timeout(command, timeout):
     return {"tools": [["bash", {"command": command, "timeout": timeout}]]}
+
+
+def overwrite_gitignore(**fields):
+    return run_bash("echo other > .gitignore", **fields)
 
 
 def list_prompt_requests(project):
@@ -164,6 +169,11 @@ def find_restore_command(text):
 def is_stored_in_git(project, path):
     """Return whether the object database has the contents of the file at `path`."""
     return "missing" not in project.shell(f"git hash-object {path} | git cat-file --batch-check")
+
+
+def read_inspection_list(project):
+    """Return the "Inspect first" section of the report."""
+    return project.run("report").partition("## Inspect first")[2].partition("\n## ")[0]
 
 
 def get_process_state(pid):
@@ -298,7 +308,7 @@ class Project:
         (self.directory / name).chmod(0o755)
 
     def run_indirectly(self, command):
-        """Return a step whose tool call does not reveal `command`."""
+        """Return a step that runs `command` in a script, so that the tool call lacks its text."""
         self.write_script("../indirect", command)
         return run_bash("../indirect")
 
@@ -509,7 +519,7 @@ class TestPlanParsing:
             "": "[x](url)|[P] a|[2026-03-01] a|[Story] a|a [ ] b|[Blocked users](url)|[o] a",
         }.items(),
     )
-    def test_marker_states(self, state, lines):
+    def test_marker_determines_the_state(self, state, lines):
         for line in lines.split("|"):
             assert "".join(Plan(f"- {line}\n").states.values()) == state, line
 
@@ -580,7 +590,7 @@ class TestPlanParsing:
             ),
         ],
     )
-    def test_checkbox_states_and_first_task(self, text, states, first_line):
+    def test_plan_has_the_expected_states_and_first_task(self, text, states, first_line):
         plan = Plan(text)
         task = plan.find_next_task()
         assert get_states_by_line(plan) == states
@@ -638,6 +648,31 @@ class TestPlanParsing:
         assert len(tasks) == 2
         assert "c" in tasks
 
+    @parametrize(
+        "heading, state",
+        [
+            ("Future.cancel() support", "open"),
+            ("Deferred (lazy) loading", "open"),
+            ("Deferred (lazy) loading (v2)", "open"),
+            ("Future::poll", "open"),
+            ("Future-proof the API", "open"),
+            ("Future to promise conversion", "open"),
+            ("Deferred_queue", "open"),
+            ("Later, retry the upload", "open"),
+            ("Deferred: not now", "skipped"),
+            ("**Deferred**: not now", "skipped"),
+            ("**Non-goals:**", "skipped"),
+            ("Out of scope (v2)", "skipped"),
+            ("Out of scope for this release", "skipped"),
+            ("Future work - after the launch", "skipped"),
+            ("Future work\u2014after the launch", "skipped"),
+            ("Deferred / Future work", "skipped"),
+            ("\U0001f6ab Out of scope \U0001f6ab", "skipped"),
+        ],
+    )
+    def test_heading_skips_its_tasks_only_if_it_has_no_other_words(self, heading, state):
+        assert list(Plan(f"## {heading}\n- [ ] a").states.values()) == [state]
+
     @parametrize("heading", SECTION_HEADINGS.split("|"))
     def test_heading_is_only_a_section(self, heading):
         assert list_task_order(f"## {heading}\n- [ ] a\n- [ ] b") == ["a", "b"]
@@ -674,7 +709,7 @@ class TestPlanParsing:
             ("## Task 1\n- [ ] a\n### X\n- [ ] b\n- [ ] c\n### Y\nText", "h3", ["a", "X"]),
         ],
     )
-    def test_task_order(self, text, unit, expected):
+    def test_tasks_run_in_the_expected_order(self, text, unit, expected):
         assert list_task_order(text, unit) == expected
 
     @parametrize(
@@ -708,7 +743,7 @@ class TestPlanParsing:
             assert get_states_by_line(edited) == get_states_by_line(Plan(edited.text))
             assert Plan(edited.text).find_node(plan.get_key(task)).line == task.line
             assert sum(old != new for old, new in zip(plan.lines, edited.lines, strict=True)) == 1
-            assert not piloop.list_removed_lines(plan, Plan(edited.text), [plan.get_key(task)])
+            assert not piloop.count_removed_lines(plan, Plan(edited.text), [plan.get_key(task)])
 
     @parametrize(
         "after, expected",
@@ -723,10 +758,10 @@ class TestPlanParsing:
             ("Text\n- [ ] a\n<!--\n- [ ] b\n- [x] c", True),
         ],
     )
-    def test_destructive_edits(self, after, expected):
+    def test_edit_that_removes_a_line_or_changes_a_state_is_destructive(self, after, expected):
         plan = Plan("Text\n- [ ] a\n- [ ] b\n- [x] c")
         keys = plan.list_open_keys(plan.tasks[0])
-        assert bool(piloop.list_removed_lines(plan, Plan(after), keys)) == expected
+        assert bool(piloop.count_removed_lines(plan, Plan(after), keys)) == expected
 
     @parametrize(
         "after, expected",
@@ -739,7 +774,7 @@ class TestPlanParsing:
             ("- [MANUAL] a", (["a"], ["b"])),
         ],
     )
-    def test_closed_and_removed_tasks(self, after, expected):
+    def test_diff_lists_closed_and_removed_tasks(self, after, expected):
         changes = piloop.diff_plans(Plan("- [ ] a\n- [ ] b"), Plan(after), [])
         assert (changes.closed, changes.removed) == expected
 
@@ -751,17 +786,28 @@ class TestPlanParsing:
                 "- [ ] 1st\n- [ ] Add a retry helper\n- [ ] Add a log\n- [ ] End",
                 "Add a retry helper",
             ),
+            (
+                f"- [ ] First\n- [ ] Add teh retry helper{LONG_REQUIREMENT}\n- [ ] Last",
+                f"Add teh retry helper{LONG_REQUIREMENT}",
+            ),
             ("- [ ] First\n- [ ] Publish it\n- [ ] Last", None),
             ("- [ ] First\n- [ ] Last\n- [ ] Add the retry helper", None),
             ("- [ ] First\n- [ ] Add the retry tests\n- [ ] Last", None),
         ],
-        ids=["typo", "reworded neighbors", "dissimilar", "moved", "similar existing task"],
+        ids=[
+            "typo",
+            "reworded neighbors",
+            "extended",
+            "dissimilar",
+            "moved",
+            "similar existing task",
+        ],
     )
     def test_rewording_is_followed_only_between_the_neighbors(self, after, expected_text):
         before = Plan(
             "- [ ] First\n- [ ] Add teh retry helper\n- [ ] Last\n- [ ] Add the retry tests"
         )
-        key = piloop.follow_rewording(before, Plan(after), before.get_key(before.tasks[1]))
+        key = piloop.find_reworded_key(before, Plan(after), before.get_key(before.tasks[1]))
         node = Plan(after).find_node(key)
         assert (node.text if node else None) == expected_text
 
@@ -775,7 +821,9 @@ class TestPlanParsing:
             ("## Task 1\r\nText\r\n## Task 2", "h2", 2),
         ],
     )
-    def test_task_headings_without_checkboxes_that_are_accepted(self, text, unit, task_count):
+    def test_task_heading_without_a_checkbox_is_accepted_if_no_task_is_lost(
+        self, text, unit, task_count
+    ):
         assert len(piloop.add_missing_checkboxes(Plan(text, unit)).tasks) == task_count
 
 
@@ -818,6 +866,32 @@ class TestRendering:
         prompt = piloop.render_plan_prompt(state, [], "{{PLAN_FILE}} {{TASK}}", plan, plan.tasks[0])
         assert prompt.startswith("{{TASK}}.md Your task:\n- [ ] {{PLAN_FILE}} \\1\n")
 
+    @parametrize("text", ["__init__.py", "a/__main__ _b_ c__d snake_case ___"])
+    def test_underscores_render_without_emphasis(self, text):
+        assert MarkdownIt("commonmark").renderInline(piloop.escape_markdown(text)) == text
+
+    def test_underscore_within_a_word_is_not_escaped(self):
+        assert piloop.escape_markdown("tests/test_app.py") == "tests/test_app.py"
+
+    @parametrize(
+        "options, totals, elapsed_seconds, expected",
+        [
+            ({"max_duration": 15}, {}, 16, "--max-duration 1d"),
+            ({"max_duration": 8 * 3600}, {}, 8 * 3600 + 100, "--max-duration 1d8h"),
+            ({"max_cost": 5}, {"cost": 5.0142}, 0, "--max-cost 10"),
+            ({"max_tokens": 1_000_000}, {"tokens": 1_003_217}, 0, "--max-tokens 2000000"),
+            ({}, {"iterations": 100}, 0, "--max-iterations 200"),
+        ],
+    )
+    def test_suggested_limit_is_a_round_number(self, options, totals, elapsed_seconds, expected):
+        state = piloop.LoopState(
+            exit=piloop.LoopExit(piloop.Status.PAUSED),
+            options=piloop.Options(**options),
+            totals=piloop.Usage(**totals),
+            started_at=time.time() - elapsed_seconds,
+        )
+        assert piloop.list_next_commands(state, "piloop") == [f"piloop resume {expected}"]
+
     def test_only_the_newest_agent_notes_are_kept(self):
         records = [
             piloop.IterationRecord(
@@ -831,12 +905,12 @@ class TestRendering:
         "text, seconds",
         [("0.5s", 0.5), ("15m", 900), ("1m36s", 96), ("1h30m", 5400), ("1d1h", 90000)],
     )
-    def test_duration_round_trip(self, text, seconds):
+    def test_duration_is_parsed_and_formatted_alike(self, text, seconds):
         assert piloop.parse_option("DURATION", "", text) == seconds
         assert piloop.format_duration(seconds) == text
 
     @parametrize("text", ["", "m", "-5", "1x", "1h30", "nan", "inf", "1e9", "5ms", "1,5"])
-    def test_invalid_duration(self, text):
+    def test_invalid_duration_is_rejected(self, text):
         with pytest.raises(Exception, match="1h30m"):
             piloop.parse_option("DURATION", "", text)
 
@@ -885,6 +959,9 @@ account 0 404 The model does not exist
 account 0 No API key found for example
 request 0 413 Request too large for the rate limit on tokens
 request 0 400 Invalid value for messages[429]: 401 items, timeout 503
+request 0 429 Request too large for this model: the input tokens must be reduced
+request 0 404 No endpoints found that support image input
+account 0 404 No endpoints found that support tool use
 request 0 Context overflow recovery failed after one attempt
 request 0 The reply was stopped by a content filter
 unknown 0 Something odd happened"""
@@ -892,21 +969,24 @@ unknown 0 Something odd happened"""
 
 @dataclass
 class ToolCall:
-    text: str
+    tool: str
+    arguments: str
     seconds: int = 0
-    is_write: bool = False
+    is_error: bool = False
 
 
-READ = ToolCall("read a")
-OTHER_READ = ToolCall("read b")
-SLOW_READ = ToolCall("read a", seconds=60)
-WRITE = ToolCall("write a", is_write=True)
-DISTINCT_READS = [ToolCall(f"read {number}") for number in range(12)]
+READ = ToolCall("read", "a")
+OTHER_READ = ToolCall("read", "b")
+SLOW_READ = ToolCall("read", "a", seconds=60)
+WRITE = ToolCall("write", "a")
+DISTINCT_READS = [ToolCall("read", str(number)) for number in range(12)]
+FAILED_EDITS = [ToolCall("edit", f"sleep {number}", is_error=True) for number in range(13)]
+FAILED_COMMANDS = [ToolCall("bash", str(number), is_error=True) for number in range(13)]
 
 
 class TestPolicy:
     @parametrize("row", PROVIDER_ERRORS.splitlines())
-    def test_provider_error_categories(self, row):
+    def test_provider_error_is_classified_by_its_message(self, row):
         category, delay, message = row.split(" ", 2)
         assert piloop.classify_provider_error(message, NOW) == (category, float(delay), message)
 
@@ -929,7 +1009,9 @@ class TestPolicy:
             ("unknown", 0, 9, 900, math.inf),
         ],
     )
-    def test_retry_delay(self, category, stated_delay, failure_count, elapsed, expected):
+    def test_retry_delay_depends_on_the_category_and_the_failure_count(
+        self, category, stated_delay, failure_count, elapsed, expected
+    ):
         error = piloop.ProviderError(category, stated_delay, "Message")
         assert piloop.get_retry_delay(error, failure_count, elapsed, 3600) == expected
 
@@ -955,7 +1037,9 @@ class TestPolicy:
             ("blocked", 3, "other", Retry.BLOCK),
         ],
     )
-    def test_retry_after_outcomes(self, outcomes, max_stalls, fallback_model, expected):
+    def test_retry_is_chosen_from_the_previous_outcomes(
+        self, outcomes, max_stalls, fallback_model, expected
+    ):
         options = piloop.Options(max_stalls=max_stalls, fallback_model=fallback_model)
         attempts = []
         retry = Retry.NEW_SESSION
@@ -981,7 +1065,7 @@ class TestPolicy:
             ("git commit -m 'Add a checkout page and clean up'", False),
         ],
     )
-    def test_discarding_git_commands(self, command, expected):
+    def test_discarding_git_command_is_recognized(self, command, expected):
         assert bool(re.search(piloop.GIT_DISCARD_COMMAND, command)) == expected
 
     @parametrize(
@@ -999,10 +1083,10 @@ class TestPolicy:
             ("pytest > log || { tail log; false; }", False),
         ],
     )
-    def test_pipeline_that_hides_the_exit_code(self, command, expected):
+    def test_pipeline_that_masks_the_exit_code_is_recognized(self, command, expected):
         assert piloop.ends_in_output_filter(command) == expected
 
-    def test_every_phase_leads_to_closed_and_none_back(self):
+    def test_phase_transitions_have_no_cycle_and_end_in_closed(self):
         order = list(Phase)
         for phase in order[:-1]:
             assert piloop.NEXT_PHASES[phase]
@@ -1018,12 +1102,50 @@ class TestPolicy:
             ([READ] * 12 + [OTHER_READ] + [READ] * 11, False),
             ([READ] * 12 + [SLOW_READ] + [READ] * 11, False),
             ([*DISTINCT_READS, WRITE, *DISTINCT_READS], False),
+            (FAILED_EDITS, True),
+            ([*FAILED_EDITS[1:], WRITE, *FAILED_EDITS[1:]], False),
+            (FAILED_COMMANDS, False),
         ],
     )
     def test_repetition_is_detected(self, calls, expected):
         detector = piloop.RepetitionDetector()
-        results = [detector.add_call(call.text, "", call.seconds, call.is_write) for call in calls]
-        assert any(results) == expected
+        repeat_counts = [
+            detector.add_call(call.tool, call.arguments, "", call.seconds, call.is_error)
+            for call in calls
+        ]
+        assert (max(repeat_counts) >= 12) == expected
+
+    @parametrize(
+        "command, expected",
+        [
+            ("cat > lib/a.py <<'EOF'\nx = 1\nEOF", ["lib/a.py"]),
+            ("mkdir lib && cat <<EOF >lib/a.py\nEOF\ncat >>b<<EOF", ["lib/a.py", "b"]),
+            ('cat > "my lib/a.py"; ls', ["my lib/a.py"]),
+            ("cat a b > merged.log; make > build.log", []),
+        ],
+    )
+    def test_files_written_with_cat_are_found(self, command, expected):
+        matches = re.finditer(piloop.CAT_REDIRECTION, command)
+        assert [match["path"] for match in matches] == expected
+
+    @parametrize(
+        "large_files, expected_prefix",
+        [
+            ({f"venv/p{n}/{name}": 100 for n in range(700) for name in "abc"}, "venv/"),
+            ({f"app/vendor/{n}": 10 for n in range(2100)}, "app/vendor/"),
+            ({"app/data1/a": 12 << 20, "app/data2/a": 12 << 20}, "app/data"),
+            ({"app/d1/a": 12 << 20, "app/d2/a": 12 << 20, "x/a": 11 << 20}, "app/d"),
+            ({"app/src/video": 20 << 20}, "app/src/video"),
+        ],
+        ids=["small directories", "vendor", "data directories", "two subtrees", "one file"],
+    )
+    def test_checkpoint_omits_the_heaviest_subtree_first(self, large_files, expected_prefix):
+        sizes = {f"app/src/{number}.py": 5000 for number in range(5)} | large_files
+        groups = piloop.list_oversized_groups(sizes)
+        remaining = [size for path, size in sizes.items() if not path.startswith(tuple(groups))]
+        assert [group for group in groups if not group.startswith(expected_prefix)] == []
+        assert len(remaining) < 2000
+        assert sum(remaining) < 20 << 20
 
     @parametrize(
         "policy, method, choices, expected",
@@ -1040,7 +1162,7 @@ class TestPolicy:
             ("deny", "select", ["Normal", "Yes"], {"cancelled": True}),
         ],
     )
-    def test_dialog_answer(self, policy, method, choices, expected):
+    def test_dialog_answer_is_chosen_by_policy(self, policy, method, choices, expected):
         assert piloop.answer_dialog(policy, method, choices) == expected
 
     @parametrize("seed", range(5))
@@ -1075,11 +1197,11 @@ class TestProjectStructure:
         readme = (ROOT / "README.md").read_text()
         help_text = "".join(project.run(command, "--help") for command in piloop.COMMANDS)
         flags = set(re.findall(r"--(?!no-|help)[a-z][a-z-]*", help_text))
-        assert not [
-            word for word in [*flags, *piloop.COMMANDS, *piloop.EXIT_CODES] if word not in readme
-        ]
+        code = " ".join(re.findall(r"`[^`]+`", readme.replace("```", "`")))
+        words = set(re.findall(r"[\w-]+", code))
+        assert {*flags, *piloop.COMMANDS, *piloop.EXIT_CODES} - words == set()
 
-    def test_demo_and_installed_command(self, project):
+    def test_demo_and_installed_command_complete_a_plan(self, project):
         make = f"make -s -C {ROOT} PYTHON={sys.executable}"
         assert "3/3 done" in project.shell(f"{make} demo")
         project.shell(f"{make} install")
@@ -1129,6 +1251,8 @@ class TestStartup:
             ("run -m anthropic/claude-opus-4-5", "anthropic"),
             ("run --review-model scripted/typo-9", "typo-9"),
             ("run --review-model nowhere/typo-9", "typo-9"),
+            ("run -m scripted/model --fallback-model messages/model -- --api-key k", "--api-key"),
+            ("run -m scripted/model --review-model messages/model -- --api-key k", "--api-key"),
             ("-C nowhere run", "nowhere"),
             ("resume", "no paused loop"),
             ("status", "no loop"),
@@ -1227,6 +1351,10 @@ class TestStartup:
         )
         assert project.read("../arguments").split()[4:] == ["--offline", *options.split()]
 
+    def test_api_key_is_accepted_with_one_model(self, project):
+        project.prepare().run("run", "-m", "scripted/model", "--review", "--", "--api-key", "k")
+        assert project.markers == ["x"]
+
     def test_model_is_stored_until_another_is_given(self, project):
         change_default = """sed -i 's/Model": "model"/Model": "free"/' ~/.pi/agent/settings.json"""
         project.prepare(create_plan(5), run_bash(change_default)).run(
@@ -1287,7 +1415,7 @@ class TestStartup:
         project.patch_python("import os; os.access = lambda path, mode: mode != os.W_OK")
         project.prepare().assert_rejected("run", naming="writable")
 
-    def test_check_whose_pipeline_hides_its_exit_code_is_rejected(self, project):
+    def test_check_whose_pipeline_masks_its_exit_code_is_rejected(self, project):
         project.prepare()
         for last_command in "tail -n 5", "head", "tee ../output", "cat":
             project.run("run", "--check", f"false 2>&1 | {last_command}", code=EXIT_USAGE)
@@ -1320,8 +1448,8 @@ class TestOtherCommands:
         project.run("bootstrap", "a b")
         project.run_next_line(output)
         assert "[x] Alpha" in project.read("a b/PLAN.md")
-        assert len(project.prompts) == 1
-        assert "<!--" not in project.prompts[0]
+        assert [request.task for request in list_prompt_requests(project)] == ["- [ ] Alpha"]
+        assert "Describe the project" in fake_pi.get_text(project.requests[0].body["messages"][0])
         project.run("bootstrap", "a b", "-f")
         assert "Alpha" not in project.read("a b/PLAN.md")
 
@@ -1339,8 +1467,10 @@ class TestOtherCommands:
     def test_doctor_validates_pi_for_a_finished_plan(self, project):
         project.prepare("- [x] a\n").assert_rejected("doctor", "--pi-bin", "false", naming="code 1")
 
-    def test_doctor_does_not_affect_a_running_loop(self, project):
-        process = project.prepare(ONE_TASK, run_bash(BARRIER)).start_until_barrier("run")
+    @parametrize("options", [[], ["--commit"]])
+    def test_doctor_does_not_affect_a_running_loop(self, project, options):
+        project.prepare_repository(run_bash(BARRIER), plan=ONE_TASK)
+        process = project.start_until_barrier("run", *options)
         assert "1.12.0" in project.run("doctor")
         project.release_barrier()
         project.finish(process)
@@ -1373,7 +1503,7 @@ class TestOtherCommands:
         project.prepare().run("run", "--skill", project.root / "piloop/SKILL.md")
         assert "<name>piloop</name>" in project.requests[0].text
 
-    def test_detach_and_follow(self, project):
+    def test_follow_prints_the_log_of_a_detached_loop(self, project):
         project.prepare(ONE_TASK, run_bash(BARRIER), decide("block"))
         process = project.start("run", "--detach", stdout=subprocess.PIPE)
         assert b"status --follow" in process.communicate(timeout=60)[0]
@@ -1384,6 +1514,15 @@ class TestOtherCommands:
         project.release_barrier()
         assert project.finish(follower, EXIT_BLOCKED) == project.read(".piloop/log")
         assert "--detach" in project.run("status", "--follow", code=EXIT_BLOCKED)
+
+    def test_follow_prints_the_whole_log_although_git_clean_deletes_the_link(self, project):
+        clean = "for n in $(seq 30); do git clean -qfdx; sleep 0.1; done"
+        project.prepare_repository(run_bash(f"{BARRIER}; {clean}"), files={"PLAN.md": TWO_TASKS})
+        process = project.start_until_barrier("run")
+        follower = project.start("status", "--follow")
+        wait_until(lambda: " tool " in follower.output_path.read_text())
+        project.release_barrier()
+        assert project.finish(follower) == project.finish(process)
 
     def test_status_is_running_during_the_startup_check(self, project):
         project.prepare().run("run")
@@ -1469,8 +1608,8 @@ class TestControl:
         assert [second_prompt.count(note) for note in notes] == [1, 1, 1, 1]
         assert [third_prompt.count(note) for note in notes] == [1, 1, 1, 1]
 
-    def test_note_ends_a_wait_and_enters_a_conversation_once(self, project):
-        steps = continue_after(9999), decide("block"), NO_DECISION, continue_after(0)
+    def test_note_ends_a_wait_and_is_sent_to_a_goal_once(self, project):
+        steps = decide_continue(9999), decide("block"), NO_DECISION, decide_continue(0)
         process = project.prepare(None, *steps).start("run", *GOAL)
         project.wait_for_status("waiting")
         project.run("steer", "First")
@@ -1491,7 +1630,7 @@ class TestControl:
         assert "Use tabs" in project.prompts[-1]
 
     def test_note_queued_in_pi_is_sent_once(self, project):
-        project.prepare(None, continue_after(0), decide("complete"))
+        project.prepare(None, decide_continue(0), decide("complete"))
         process = project.start(
             "run", *GOAL, "--poll-interval", "1h", *project.inject_fault("no_settled", "prompt")
         )
@@ -1511,6 +1650,18 @@ class TestControl:
         project.finish(process)
         assert not project.list_hook_statuses()
         assert project.get_counter("iterations") == 1
+
+    def test_update_applies_to_the_reviewer(self, project):
+        _, frozen_pi = project.inject_fault("freeze", "prompt")
+        project.write_script(
+            "../pi", f'case "$*" in *edit,write*) exec {frozen_pi} "$@";; esac; exec pi "$@"'
+        )
+        options = "--review", "--pi-bin", "../pi", "--abort-grace", "1h"
+        process = project.prepare(ONE_TASK, run_bash(BARRIER)).start_until_barrier("run", *options)
+        project.run("update", "--abort-grace", 3, "--poll-interval", 1)
+        project.release_barrier()
+        project.finish(process)
+        assert (project.root / "injected").exists()
 
     @parametrize("delay", [0, 0.1, 0.2, 0.3])
     def test_no_command_is_lost_when_the_loop_exits_concurrently(self, project, delay):
@@ -1704,7 +1855,7 @@ class TestPlanLoop:
         assert "Halfway" in project.prompts[1]
 
     def test_continue_waits_at_most_the_iteration_timeout(self, project):
-        process = project.prepare(ONE_TASK, continue_after(9999)).start(
+        process = project.prepare(ONE_TASK, decide_continue(9999)).start(
             "run", "--iteration-timeout", "10m"
         )
         project.wait_for_status("waiting")
@@ -1742,6 +1893,7 @@ class TestPlanLoop:
         [
             [run_bash("echo >> count; wc -l count", times=20)],
             [run_bash("sleep 0; echo pending", times=20)],
+            [run_bash(f"ls missing-{number}") for number in range(20)],
             [
                 step
                 for number in range(3)
@@ -1751,9 +1903,9 @@ class TestPlanLoop:
                 ]
             ],
         ],
-        ids=["new results", "polling", "rereading after an edit"],
+        ids=["new results", "polling", "failing commands", "rereading after an edit"],
     )
-    def test_legitimate_repeated_calls_are_not_repetition(self, project, steps):
+    def test_repeated_calls_with_progress_are_not_repetition(self, project, steps):
         project.prepare(ONE_TASK, *steps).run("run", "--max-iterations", 1)
         assert project.markers == ["x"]
         assert project.get_counter("iterations") == 1
@@ -1776,7 +1928,7 @@ class TestPlanLoop:
 
     def test_three_consecutive_auto_blocks_pause(self, project):
         output = project.prepare(create_plan(5)).run(
-            "run", "--check", "false", "--max-stalls", 1, code=EXIT_ERROR
+            "run", "--check", '[ -z "$PILOOP_TASK" ]', "--max-stalls", 1, code=EXIT_ERROR
         )
         assert project.markers[3:] == [" ", " "]
         project.run("update", "--check", "true")
@@ -1813,12 +1965,87 @@ class TestPlanLoop:
         project.run("run", "--check", '[ "$PILOOP_TASK" ]', code=EXIT_BLOCKED)
         assert project.markers == ["x", "BLOCKED: Summary", "x"]
 
+    def test_check_that_never_passes_pauses_after_the_first_auto_block(self, project):
+        project.prepare(create_plan(4))
+        output = project.run(
+            "run", *CHEAP_WITH_FALLBACK, "--check", "ls ../dependency", code=EXIT_ERROR
+        )
+        assert project.get_counter("iterations") == 2 + 3
+        assert "--check" in re.search("Outcome: .*", project.run("report"))[0]
+        project.write("../dependency")
+        project.run_next_line(output)
+        assert project.markers == ["x"] * 4
+
+    def test_check_that_passes_since_the_first_task_is_tested_after_a_block(self, project):
+        steps = run_bash("touch built"), decide("complete"), run_bash("rm built"), decide("block")
+        project.prepare(create_plan(3), *steps)
+        check = 'echo "$PILOOP_TASK" >> ../checked; ls built'
+        project.run("run", "--check", check, code=EXIT_BLOCKED)
+        assert project.markers == ["x", "BLOCKED: Summary", " "]
+        assert project.read("../checked").splitlines() == ["", *["Task 01."] * 3]
+
+    def test_question_of_the_first_task_does_not_pause_a_new_project(self, project):
+        project.prepare(TWO_TASKS, decide("block"))
+        project.run("run", "--check", "ls work.txt", code=EXIT_BLOCKED)
+        assert project.markers == ["BLOCKED: Summary", "x"]
+
+    @parametrize(
+        "note, expected_done",
+        [
+            ("Add login: Use OAuth", ["Add login"]),
+            ("Add login tests: Use pytest", ["Add login tests"]),
+            ("For Tune, raise the timeout", ["Tune"]),
+            ("Yes to both", ["Add login", "Add login tests"]),
+            ("Drop: I will do that myself", []),
+        ],
+    )
+    def test_resume_reopens_only_the_answered_tasks(self, project, note, expected_done):
+        plan = "- [ ] Add login\n- [ ] Add login tests\n- [ ] Tune\n- [BLOCKED: mine] Drop\n"
+        project.prepare(plan, decide("block", times=2), decide("continue"))
+        output = project.run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        assert "--retry-blocked" not in output
+        project.run("steer", note)
+        output = project.run("resume", code=EXIT_BLOCKED)
+        assert re.findall(r"\[x\] (.*)", project.read("PLAN.md")) == expected_done
+        assert f": {len(expected_done)} open in " in list_output_lines(output, "start")[0]
+
+    def test_unrelated_note_during_a_pause_reopens_nothing(self, project):
+        project.prepare(TWO_TASKS, decide("block"))
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.run("steer", "Use tabs")
+        project.run("resume", "--max-iterations", 9, code=EXIT_BLOCKED)
+        assert project.markers == ["BLOCKED: Summary", "x"]
+
+    def test_answer_reopens_the_duplicate_that_it_names(self, project):
+        project.prepare(f"# A\n{ONE_TASK}# B\n{ONE_TASK}", decide("block", times=2))
+        project.run_next_line(project.run("run", code=EXIT_BLOCKED), code=EXIT_BLOCKED)
+        assert project.markers == ["BLOCKED: Summary", "x"]
+
+    def test_run_after_a_completed_plan_suggests_the_command_that_keeps_the_options(self, project):
+        project.prepare().run("run", "--check", 'echo "$PILOOP_TASK" >> ../checked')
+        output = project.run("run")
+        project.write("PLAN.md", "- [x] Alpha\n- [ ] Beta\n")
+        project.run_next_line(output)
+        assert project.read("../checked").split() == ["Alpha", "Beta"]
+
+    def test_run_on_another_finished_plan_suggests_itself(self, project):
+        project.prepare().run("run")
+        project.write("other.md", "- [x] Beta\n")
+        assert project.run("run", "--plan", "other.md").endswith(" run --plan other.md\n")
+
+    def test_failing_edits_with_varying_arguments_are_repetition(self, project):
+        edits = [{"oldText": f"missing {number}", "newText": ""} for number in range(40)]
+        steps = [{"tools": [["edit", {"path": "app", "edits": [edit]}]]} for edit in edits]
+        project.prepare(ONE_TASK, *steps).write("app", "text")
+        project.run("run", "--max-stalls", 1, code=EXIT_ERROR)
+        assert len(project.requests) < 20
+
     def test_heading_is_one_task(self, project):
         project.prepare_repository(plan=HEADING_PLAN)
         project.run("run", "--commit", "--check", 'echo "$PILOOP_TASK" >> ../checked')
         assert project.read("../checked") == "\nTask 1: Retry\nTask 2\n"
         assert len(project.prompts) == 2
-        assert project.list_committed_tasks()[:2] == ["Task 1: Retry", "Task 2"]
+        assert project.list_committed_tasks() == ["Task 1: Retry", "Task 2"]
 
     def test_only_the_assigned_checkboxes_are_marked_done(self, project):
         project.prepare(HEADING_PLAN, run_bash("sed -i '3a- [ ] New' PLAN.md"))
@@ -1845,7 +2072,7 @@ class TestPlanLoop:
             "## Checklist",
         ]
 
-    def test_tags_and_scope_headings(self, project):
+    def test_bracketed_word_is_no_tag_and_scope_heading_skips_its_tasks(self, project):
         project.prepare(
             "- [ ] Make the [Skip] button blue\n## Out of scope\n- [ ] Dark mode\n"
         ).run("run")
@@ -1935,7 +2162,7 @@ class TestPlanLoop:
         ],
         ids=["issue heading", "criteria heading", "task checkbox"],
     )
-    def test_first_task_of_a_plan_with_groups(self, project, plan, expected_task):
+    def test_grouped_checkboxes_are_one_task(self, project, plan, expected_task):
         output = project.prepare(plan).run("run", "--dry-run")
         assert f"Your task:\n{expected_task}\n" in output
 
@@ -2059,7 +2286,7 @@ class TestPrompt:
         assert ["uncommitted" in prompt.lower() for prompt in project.prompts] == [False, True]
 
     def test_new_session_after_resume_gets_the_rejection_once(self, project):
-        project.prepare(ONE_TASK, *review_with("fail", "Half is missing"))
+        project.prepare(ONE_TASK, *create_review_steps("fail", "Half is missing"))
         project.run("run", "--review", "--max-iterations", 1, code=EXIT_LIMIT)
         project.prepare(None).run("resume", "--no-review", "--max-iterations", 2)
         assert list_prompt_numbers(project) == [1]
@@ -2077,7 +2304,24 @@ class TestPrompt:
         assert project.read(".loop-prompt.md").startswith("Relaxed")
         assert project.prompts[1].startswith("Original rules.")
 
-    def test_shared_context_survives_an_extension_that_replaces_the_system_prompt(self, project):
+    def test_agents_file_of_a_blocked_task_is_not_sent_to_the_next(self, project):
+        steps = run_bash("echo Rule-$((6*7)) > AGENTS.md"), decide("block")
+        steps += (run_bash("echo Rule-$((7*7)) > AGENTS.md", when="Task 02"),)
+        project.prepare_repository(*steps, plan=create_plan(3))
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        rules = [re.findall(r"Rule-\d+", item.text) for item in list_prompt_requests(project)]
+        assert rules == [[], [], ["Rule-49"]]
+
+    @parametrize("objective, expected", [((), ["Alpha", "Beta"]), (GOAL, [GOAL[1]])])
+    def test_agent_and_reviewer_get_the_task_variable(self, project, objective, expected):
+        command = 'echo "$PILOOP_TASK" >> ../{}'
+        steps = [run_bash(command.format("agent")), decide("complete")] * 2
+        steps += create_review_steps("complete", command=command.format("reviewer")) * 2
+        project.prepare(TWO_TASKS, *steps).run("run", "--review", *objective)
+        assert project.read("../agent").splitlines() == expected
+        assert project.read("../reviewer").splitlines() == expected
+
+    def test_shared_context_is_sent_if_an_extension_replaces_the_system_prompt(self, project):
         extension = project.create_extension(
             'pi.on("before_agent_start", () => ({systemPrompt: "You are a pirate."}));'
         )
@@ -2094,7 +2338,7 @@ class TestDecisions:
             decide("complete", " "),
             decide("block", evidence=""),
             decide("continue"),
-            continue_after(-1),
+            decide_continue(-1),
             decide("done"),
         ],
     )
@@ -2112,11 +2356,29 @@ class TestDecisions:
             ([decide("done")], EXIT_SUCCESS, 1),  # The validation error is the reminder.
             ([decide("done"), NO_DECISION], EXIT_ERROR, 1),
             ([NO_DECISION, decide("done")], EXIT_ERROR, 2),
+            ([NO_DECISION, run_bash("touch a"), NO_DECISION], EXIT_ERROR, 2),
         ],
     )
-    def test_there_is_exactly_one_reminder(self, project, steps, code, prompt_count):
+    def test_goal_gets_exactly_one_reminder(self, project, steps, code, prompt_count):
         project.prepare(None, *steps, decide("complete")).run("run", *GOAL, code=code)
         assert len(project.prompts) == prompt_count
+
+    @parametrize(
+        "commands, code, reminder_count",
+        [
+            (["touch a", "touch b"], EXIT_SUCCESS, 2),
+            ([f"touch {number}" for number in range(9)], EXIT_ERROR, 5),
+            (["ls", "ls", "ls"], EXIT_ERROR, 1),
+            (["touch a", "ls missing", "touch b"], EXIT_ERROR, 1),
+        ],
+        ids=["new work", "no decision ever", "repeated call", "failed call"],
+    )
+    def test_task_gets_another_reminder_after_new_work(
+        self, project, commands, code, reminder_count
+    ):
+        project.prepare(ONE_TASK, *[*(run_bash(command), NO_DECISION) for command in commands])
+        project.run("run", "--max-stalls", 1, code=code)
+        assert len(project.prompts) == 1 + reminder_count
 
     def test_done_marker_counts_as_complete(self, project):
         project.prepare(ONE_TASK, run_bash(MARK_FIRST_DONE), NO_DECISION).run("run")
@@ -2185,14 +2447,14 @@ class TestDecisions:
         assert len(project.requests) == 2
         assert re.search("(?s)41 passed.*Lint is clean", project.get_report_tasks()[0]["evidence"])
 
-    def test_separate_cut_replies_do_not_use_the_reminder(self, project):
-        steps = CUT_REPLY, run_bash("true"), CUT_REPLY, NO_DECISION, decide("complete")
+    def test_separate_truncated_replies_do_not_use_the_reminder(self, project):
+        steps = TRUNCATED_REPLY, run_bash("true"), TRUNCATED_REPLY, NO_DECISION, decide("complete")
         project.prepare(None, *steps).run("run", *GOAL)
         assert len(project.requests) == len(steps)
         assert project.get_counter("iterations") == 1
 
-    def test_consecutive_cut_replies_use_the_reminder(self, project):
-        project.prepare(None, CUT_REPLY | {"times": 99}).run("run", *GOAL, code=EXIT_ERROR)
+    def test_consecutive_truncated_replies_use_the_reminder(self, project):
+        project.prepare(None, TRUNCATED_REPLY | {"times": 99}).run("run", *GOAL, code=EXIT_ERROR)
         assert project.get_status()["status"] == "protocol_error"
         assert len(project.requests) == 3
 
@@ -2335,7 +2597,7 @@ class TestConcurrentEdits:
         project.run_next_line(output)
         assert project.markers == ["x"] * (1 if "sed" in command else 3)
 
-    def test_plan_that_is_briefly_missing_is_awaited(self, project):
+    def test_read_of_a_briefly_missing_plan_is_retried(self, project):
         save = (
             "env -u PILOOP_RUN setsid sh -c 'mv PLAN.md away; sleep 0.3; mv away PLAN.md; > back' &"
         )
@@ -2407,6 +2669,44 @@ class TestConcurrentEdits:
         project.run("resume")
         assert len(project.prompts) == 1
 
+    def test_short_task_keeps_its_work_when_the_user_appends_a_requirement(self, project):
+        project.prepare_repository(run_bash(f"touch early; {BARRIER}"), plan=ONE_TASK)
+        process = project.start_until_barrier("run", "--commit")
+        project.write("PLAN.md", f"- [ ] Alpha{LONG_REQUIREMENT}\n")
+        project.release_barrier()
+        project.finish(process)
+        assert LONG_REQUIREMENT in project.prompts[1]
+        assert "early" in project.read_tree()
+        assert not project.list_backups()
+
+    @parametrize(
+        "new_tasks, keeps_work",
+        [
+            (["Publish"], False),
+            (["Design", "Implement"], False),
+            (["Write failing tests for Alpha", "Implement and document Alpha"], True),
+        ],
+        ids=["replaced", "split", "split with the old text"],
+    )
+    def test_tasks_in_place_of_the_current_one_run_in_order(self, project, new_tasks, keeps_work):
+        project.prepare_repository(run_bash(f"touch early; {BARRIER}"), plan=ONE_TASK)
+        process = project.start_until_barrier("run", "--commit")
+        project.write("PLAN.md", "".join(f"- [ ] {task}\n" for task in new_tasks))
+        project.release_barrier()
+        project.finish(process)
+        assert project.list_committed_tasks() == new_tasks
+        assert ("early" in project.read_tree()) == keeps_work
+
+    def test_line_that_the_agent_adds_again_needs_no_confirmation(self, project):
+        steps = run_bash("echo '  Run the tests.' >> PLAN.md"), decide("complete")
+        project.prepare(f"{ONE_TASK}  Run the tests.\n", *steps * 12).run("run")
+        assert project.get_counter("iterations") == 1
+
+    def test_agent_cannot_remove_a_line_by_first_duplicating_it(self, project):
+        steps = run_bash("echo '  Use TLS.' >> PLAN.md"), run_bash("sed -i /TLS/d PLAN.md")
+        project.prepare(f"{ONE_TASK}  Use TLS.\n", *steps).run("run")
+        assert "Use TLS." in project.read("PLAN.md")
+
     def test_current_task_keeps_its_work_and_attempts_when_a_script_rewords_it(self, project):
         rename = project.run_indirectly("sed -i s/fetch_data/load_data/ PLAN.md")
         steps = run_bash("touch early"), decide("continue"), rename
@@ -2426,7 +2726,7 @@ class TestGoalLoop:
     def test_goal_is_one_conversation(self, project):
         goal = "/help me\n  keep {this} $(word) for\tword"
         project.prepare(
-            None, continue_after(0), decide("block", "Which port?"), decide("complete", "Green")
+            None, decide_continue(0), decide("block", "Which port?"), decide("complete", "Green")
         )
         project.run("run", "--goal", "-", *HOOK, stdin=goal.encode(), code=EXIT_BLOCKED)
         first, second = project.requests
@@ -2462,7 +2762,7 @@ class TestGoalLoop:
         assert len(project.requests[1].user_messages) == 1
 
     def test_update_reschedules_a_fixed_interval(self, project):
-        project.prepare(None, continue_after(0), decide("continue"))
+        project.prepare(None, decide_continue(0), decide("continue"))
         process = project.start("run", *GOAL, "--every", "10m")
         project.wait_for_status("waiting")
         first_time = project.get_status()["next_iteration_at"]
@@ -2477,7 +2777,7 @@ class TestGoalLoop:
         assert project.get_counter("iterations") == 3
 
     def test_continue_in_the_last_iteration_pauses_immediately(self, project):
-        project.prepare(None, continue_after(9999)).run(
+        project.prepare(None, decide_continue(9999)).run(
             "run", *GOAL, "--max-iterations", 1, code=EXIT_LIMIT
         )
         project.run("resume", code=EXIT_LIMIT)
@@ -2487,7 +2787,7 @@ class TestGoalLoop:
         project.run("resume")
 
     def test_session_entry_of_another_process_pauses_as_forked(self, project):
-        process = project.prepare(None, continue_after(9999)).start("run", *GOAL, *HOOK)
+        process = project.prepare(None, decide_continue(9999)).start("run", *GOAL, *HOOK)
         project.wait_for_status("waiting")
         project.prepare(None, NO_DECISION).shell(
             f"pi --session {project.get_status()['session']} -p Mine"
@@ -2504,13 +2804,13 @@ class TestGoalLoop:
         handler = (
             'pi.on("agent_settled", () => { setTimeout(() => pi.appendEntry("m", {}), 300); });'
         )
-        project.prepare(None, continue_after(1)).run(
+        project.prepare(None, decide_continue(1)).run(
             "run", *GOAL, *project.create_extension(handler)
         )
         assert '"customType":"m"' in Path(project.get_status()["session"]).read_text()
 
     def test_missing_session_file_is_an_error(self, project):
-        process = project.prepare(None, continue_after(9999)).start("run", *GOAL)
+        process = project.prepare(None, decide_continue(9999)).start("run", *GOAL)
         project.wait_for_status("waiting")
         os.remove(project.get_status()["session"])
         project.run("steer", "Go")
@@ -2528,7 +2828,7 @@ class TestGoalLoop:
         )
 
     def test_conversation_is_kept_across_a_restart_of_pi(self, project):
-        project.prepare(None, continue_after(0), run_bash(KILL_PI)).run("run", *GOAL)
+        project.prepare(None, decide_continue(0), run_bash(KILL_PI)).run("run", *GOAL)
         assert len(project.requests[2].user_messages) == 3
 
     def test_consecutive_rejections_pause_as_stalled(self, project):
@@ -2541,7 +2841,7 @@ class TestGoalLoop:
         project.run_next_line(output)
 
     def test_rejected_conversation_can_be_replaced(self, project):
-        project.prepare(None, continue_after(0), create_error(400, "Bad history", times=3))
+        project.prepare(None, decide_continue(0), create_error(400, "Bad history", times=3))
         project.run_next_line(project.run("run", *GOAL, code=EXIT_ERROR))
         assert len(project.requests[-1].user_messages) == 1
 
@@ -2608,7 +2908,7 @@ class TestLimits:
         extension = project.create_extension(
             f'pi.on("agent_settled", () => {{ setTimeout(() => {append}, 300); }});'
         )
-        project.prepare(None, continue_after(9999)).run(
+        project.prepare(None, decide_continue(9999)).run(
             "run", *GOAL, "--max-cost", 1, *extension, code=EXIT_LIMIT
         )
         assert project.get_counter("tokens") == 8000
@@ -2638,7 +2938,7 @@ class TestLimits:
     @parametrize("delay, shift", [(3600, 3600), (3, -3600)])
     def test_delay_ends_by_the_wall_clock_or_the_monotonic_clock(self, project, delay, shift):
         process = (
-            project.prepare(None, continue_after(delay))
+            project.prepare(None, decide_continue(delay))
             .patch_python(SHIFTED_CLOCK)
             .start("run", *GOAL)
         )
@@ -2679,7 +2979,7 @@ class TestHook:
 
 
 class TestProviderErrors:
-    def test_quota_is_awaited_in_the_same_session(self, project):
+    def test_quota_error_is_retried_in_the_same_session(self, project):
         project.prepare(ONE_TASK, create_error(429, "Try again in 2h"), create_error(503, "Down"))
         process = project.patch_python(SHIFTED_CLOCK).start(
             "run", "--max-iterations", 1, "--max-stalls", 1
@@ -2700,7 +3000,10 @@ class TestProviderErrors:
 
     def test_retry_delay_of_pi_does_not_count_toward_the_timeout(self, project):
         project.prepare(ONE_TASK, create_error(503, "Down"), retry={"baseDelayMs": 6000})
-        assert " wait " not in project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
+        output = project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
+        assert project.requests[1].time - project.requests[0].time > 5
+        assert len(list_output_lines(output, "retry")) == 1
+        assert not list_output_lines(output, "wait")
 
     @parametrize(
         "step, options, request_count",
@@ -2792,7 +3095,7 @@ class TestProviderErrors:
         assert project.get_status()["status"] == "stalled"
         assert len(project.requests) == 1
 
-    def test_request_that_outlasts_the_iteration_timeout_is_retried(self, project):
+    def test_request_that_exceeds_the_iteration_timeout_is_retried(self, project):
         project.prepare(ONE_TASK, {"delay": 60})
         project.run("run", "--iteration-timeout", 5, "--max-iterations", 1)
         assert len(project.requests) == 1 + 2
@@ -2861,6 +3164,7 @@ class TestFallbackModel:
         assert not list_output_lines(output, "wait")
         assert "scripted/model" in output.partition(" task ")[2]
         assert "scripted/model" in project.run("report")
+        assert read_inspection_list(project) == ""
 
     def test_account_error_switches_the_conversation_of_a_goal(self, project):
         steps = (
@@ -2872,6 +3176,36 @@ class TestFallbackModel:
         assert project.requests[-1].model == "model"
         assert "Result-42" in project.requests[-1].text
         assert project.get_counter("iterations") == 1
+
+    @parametrize("objective", [(), GOAL])
+    @parametrize("earlier_steps", [[], [run_bash("true", model="model")]], ids=["first", "later"])
+    def test_request_that_the_fallback_rejects_waits_for_the_first_model(
+        self, project, objective, earlier_steps
+    ):
+        rate_limit = create_error(429, "Try again in 2 min", model="cheap", times=99)
+        rejection = create_error(400, "Unsupported parameter", model="model", times=99)
+        project.prepare(ONE_TASK, rate_limit, *earlier_steps, rejection)
+        process = project.patch_python(SHIFTED_CLOCK).start("run", *objective, *CHEAP_WITH_FALLBACK)
+        wait_until(lambda: " wait " in project.read(".piloop/log") or process.poll() is not None)
+        failed_models = {request.model for request in project.requests}
+        project.model.reply = Script()
+        project.shift_clock(120)
+        project.finish(process)
+        assert failed_models == {"cheap", "model"}
+        assert project.requests[-1].model == "cheap"
+        assert project.get_counter("iterations") == 1
+
+    def test_account_error_pauses_although_the_fallback_rejects_the_request(self, project):
+        steps = create_error(401, "Incorrect API key", model="cheap"), create_error(400, "Invalid")
+        project.prepare(ONE_TASK, *steps)
+        project.run("run", *CHEAP_WITH_FALLBACK, "--provider-wait", 0, code=EXIT_ERROR)
+        assert "Incorrect API key" in project.get_status()["evidence"]["text"]
+        assert project.markers == [" "]
+
+    def test_request_that_the_first_model_rejects_escalates(self, project):
+        project.prepare(ONE_TASK, create_error(400, "Invalid")).run("run", *CHEAP_WITH_FALLBACK)
+        assert list_prompt_models(project) == ["cheap", "model"]
+        assert project.get_counter("iterations") == 2
 
     def test_loop_waits_if_both_models_are_unavailable(self, project):
         project.prepare(ONE_TASK, create_error(429, QUOTA_MESSAGE, times=2))
@@ -2928,19 +3262,19 @@ class TestWatchdog:
         project.write("../armed")
         project.run_next_line(output)
 
-    def test_lock_that_a_killed_pi_left_is_awaited(self, project):
+    def test_start_of_pi_is_retried_while_a_stale_lock_exists(self, project):
         project.write_script("../count-starts", 'echo >> ../starts; exec pi "$@"')
         (project.prepare().home / ".pi/agent/trust.json.lock").mkdir()
         project.run("run", "--pi-bin", "../count-starts")
         assert project.read("../starts").count("\n") > 1
 
     def test_decision_resets_the_error_count(self, project):
-        steps = [create_error(400, "Bad request"), continue_after(0)] * 2
+        steps = [create_error(400, "Bad request"), decide_continue(0)] * 2
         project.prepare(None, *steps, steps[0]).run("run", *GOAL, "--every", 0.01)
         assert project.get_counter("iterations") == 6
 
     @parametrize("policy, is_removed", [("cancel", False), ("deny", False), ("allow", True)])
-    def test_dialog_policy(self, project, policy, is_removed):
+    def test_dialog_is_answered_according_to_policy(self, project, policy, is_removed):
         project.prepare(ONE_TASK, run_bash("rm -rf build")).write("build/file")
         output = project.run(
             "run", "--dialog-policy", policy, "--", "-e", PI_EXAMPLES / "permission-gate.ts"
@@ -2965,18 +3299,26 @@ class TestWatchdog:
         assert "timed out after 4 seconds" in project.requests[1].text
 
     def test_extension_gets_a_reply_if_handling_its_request_fails(self, project):
-        """The fault is in parsing the JSON that the extension nests inside an RPC record."""
-        project.prepare(ONE_TASK, run_bash("cat PLAN.md # FAULT")).patch_python(
-            "import json, os\nreal_loads = json.loads\ndef loads(text, **options):\n"
-            "    value = real_loads(text, **options)\n"
-            "    is_nested = 'FAULT' in str(value) and 'type' not in value\n"
-            "    if is_nested and not os.path.exists('../injected'):\n"
-            "        open('../injected', 'w').close()\n        raise ValueError('Injected')\n"
-            "    return value\njson.loads = loads"
+        """The fault is a programming error in the plan guard, before a tool call."""
+        project.prepare(ONE_TASK, run_bash("touch ../armed"), run_bash("cp PLAN.md ../executed"))
+        project.patch_python(
+            "import os\nreal_isfile = os.path.isfile\ndef isfile(path):\n"
+            "    if path == 'PLAN.md' and os.path.exists('../armed'):\n"
+            "        os.remove('../armed')\n        raise KeyError('Injected')\n"
+            "    return real_isfile(path)\nos.path.isfile = isfile"
         )
-        exit_code = project.start("run", "--iteration-timeout", 15, "--max-iterations", 1).wait(60)
-        assert (project.root / "injected").exists()
-        assert exit_code in (0, EXIT_CRASHED), "the iteration timed out"
+        assert project.start("run", "--abort-grace", "1h").wait(60) == EXIT_CRASHED
+        status = project.get_status()
+        assert "KeyError: 'Injected'" in status["evidence"]["text"]
+        assert "piloop is ending this iteration" in Path(status["session"]).read_text()
+        assert not (project.root / "executed").exists()
+
+    def test_tool_arguments_of_an_unexpected_type_cause_no_error(self, project):
+        tool = """pi.registerTool({name: "poll", label: "", description: "Poll",
+          parameters: {type: "object"}, execute: async () => ({content: []})});"""
+        calls = [["poll", {"timeout": "30s", "command": [1]}], ["bash", ["ls"]], ["write", {}]]
+        project.prepare(ONE_TASK, {"tools": calls}).run("run", *project.create_extension(tool))
+        assert project.markers == ["x"]
 
 
 class TestSignals:
@@ -3017,7 +3359,7 @@ class TestSignals:
         assert project.get_status()["status"] == "interrupted"
         project.release_barrier()
         project.run("resume")
-        assert project.list_committed_tasks()[:2] == ["Alpha", "Beta"]
+        assert project.list_committed_tasks() == ["Alpha", "Beta"]
 
     def test_suspend_stops_pi_and_the_watchdog(self, project):
         project.prepare(
@@ -3054,7 +3396,7 @@ class TestSignals:
 
         master, terminal = pty.openpty()
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
-        project.prepare(TWO_TASKS, run_bash(BARRIER), continue_after(0))
+        project.prepare(TWO_TASKS, run_bash(BARRIER), decide_continue(0))
         process = project.start_until_barrier(
             "run", *objective, start_new_session=True, preexec_fn=acquire_terminal, **streams
         )
@@ -3066,7 +3408,7 @@ class TestSignals:
 
     @parametrize("objective, code", [((), EXIT_SUCCESS), (GOAL, EXIT_SIGHUP)])
     def test_closed_stdout_pipe_interrupts_only_a_goal(self, project, objective, code):
-        project.prepare(TWO_TASKS, run_bash(BARRIER), run_bash("true"), continue_after(2))
+        project.prepare(TWO_TASKS, run_bash(BARRIER), run_bash("true"), decide_continue(2))
         process = project.start_until_barrier(
             "run", *objective, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
@@ -3115,7 +3457,8 @@ class TestProcesses:
         assert survivors == {unrelated_process.pid, int(project.read("../untagged"))}
         assert len(daemons) == 4
         assert not were_alive
-        assert all(pid in output for pid in daemons)
+        _, first_of_agent, second_of_agent, _ = daemons  # The check started the others.
+        assert [pid for pid in daemons if f" {pid}:" in output] == [first_of_agent, second_of_agent]
 
     def test_background_process_runs_until_its_task_ends(self, project):
         project.prepare(ONE_TASK, run_bash(DAEMON), decide("continue"))
@@ -3136,10 +3479,11 @@ class TestProcesses:
         assert not any(map(is_alive, project.read("../daemons").split()))
 
     def test_inherited_pipes_do_not_leak_descriptors(self, project):
-        check = "ls /proc/$PPID/fd | wc -l >> ../counts; env -u PILOOP_RUN sleep 1 &"
-        project.prepare(create_plan(15)).run("run", "--check", check)
+        """While it starts a child, piloop has six more descriptors. It closes stdin after that."""
+        check = "cat; ls /proc/$PPID/fd | wc -l >> ../counts; env -u PILOOP_RUN setsid -f sleep 2"
+        project.prepare(create_plan(15)).run("run", "--check", f"{check}; sleep 0.05")
         counts = list(map(int, project.read("../counts").split()))
-        assert counts[-1] <= counts[1] + 4
+        assert min(counts[-3:]) == min(counts[1:4])  # A concurrent save has one more file open.
 
     def test_next_start_terminates_orphans_but_a_copy_does_not(self, project):
         process = project.prepare(ONE_TASK, run_bash(f"{DAEMON}; {BARRIER}")).start_until_barrier(
@@ -3222,13 +3566,14 @@ class TestCheckpoints:
         assert project.read("my notes.txt") == "mine"
         assert project.read("src/app.py") == "code\n"
 
-    def test_ordinary_changes_to_earlier_work_cost_no_model_call(self, project):
+    def test_ordinary_changes_to_earlier_work_cause_no_model_call(self, project):
         commands = [
             "mkdir src; for n in a b c d e; do seq -f $n%g 20 > src/$n; done; seq 5 >> old",
             "git stash -q; git stash pop -q; mv src/a src/moved",
             "mv src lib",
             "echo rewritten > lib/b; sed -i 1,3d old",
             "echo scratch >> other; git checkout -q other",
+            "echo rewritten > lib/e; echo scratch >> other; git checkout -q other",
             "git add lib; git restore --staged lib",
             "touch scratch; git clean -fq scratch",
             "echo lib/c > .gitignore",
@@ -3246,7 +3591,7 @@ class TestCheckpoints:
         assert list_prompt_numbers(project) == [1] * len(steps)
         assert not list_output_lines(output, "warn")
 
-    def test_ordinary_changes_to_committed_work_cost_no_model_call(self, project):
+    def test_ordinary_changes_to_committed_work_cause_no_model_call(self, project):
         steps = (
             write_file("src/app.py", "code\n", when="Task 01"),
             run_bash("git mv src lib; echo more >> old", when="Task 02"),
@@ -3260,22 +3605,64 @@ class TestCheckpoints:
         assert list_prompt_numbers(project) == [1] * 5
         assert not project.list_backups()
 
-    def test_index_and_branches_are_unchanged_and_no_ref_remains(self, project):
-        describe_repository = "git for-each-ref; git ls-files --stage; git reflog; git stash list"
-        project.prepare_repository(run_bash("echo >> old; touch new"), run_bash(BARRIER))
+    def test_index_and_branches_are_unchanged(self, project):
+        describe_repository = "git log --all; git ls-files --stage; git reflog; git stash list"
+        project.prepare_repository(run_bash("echo >> old; touch new"))
         project.shell("echo staged > old; git add old; echo unstaged > old; touch untracked")
         before = project.shell(describe_repository)
-        process = project.start_until_barrier("run")
-        active_refs = project.shell("git for-each-ref refs/piloop/")
-        project.release_barrier()
-        project.finish(process)
-        assert active_refs
+        project.run("run")
         assert project.shell(describe_repository) == before
+
+    @parametrize("decision, code", [("complete", EXIT_SUCCESS), ("block", EXIT_BLOCKED)])
+    def test_checkpoint_is_neither_pruned_nor_pushed(self, project, decision, code):
+        project.prepare_repository(run_bash("echo new > notes"), decide(decision))
+        project.write("notes", "mine")
+        first_line = list_output_lines(project.run("run", code=code), "backup")[0]
+        project.shell("git worktree add -q ../other; git -C ../other gc -q --prune=now; git fsck")
+        project.shell(re.search("git restore .*", first_line)[0].replace("FILE", "notes"))
+        assert project.read("notes") == "mine"
+        assert "Alpha" in first_line
+        project.shell("git init -q --bare ../remote; git push -q --mirror ../remote")
+        project.shell("git -C ../remote cat-file -e $(git hash-object notes)", code=1)
+
+    def test_reset_in_a_subdirectory_pauses_for_the_changes_outside_it(self, project):
+        project.prepare_repository(run_bash("git reset -q --hard"), plan=None)
+        project.shell(f"{WRITE_EARLIER_WORK}; mkdir sub; echo '- [ ] Alpha' > sub/PLAN.md")
+        output = project.run("-C", "sub", "run", code=EXIT_BLOCKED)
+        project.shell(find_restore_command(output))
+        assert project.read("old") == EARLIER_WORK
+
+    def test_loops_in_subdirectories_do_not_report_the_changes_of_each_other(self, project):
+        files = {"a/app": "text\n", "b/app": "text\n", "b/test_app.py": "assert True\n"}
+        steps = (
+            run_bash(f"echo >> app; cd ..; {BARRIER}", when="Alpha"),
+            decide("complete", when="Alpha"),
+        )
+        steps += (run_bash("echo text > app; rm test_app.py; touch new", when="Beta"),)
+        project.prepare_repository(*steps, plan=None, files=files)
+        project.shell(
+            "echo '- [ ] Alpha' > a/PLAN.md; echo '- [ ] Beta' > b/PLAN.md; seq 5 > b/app"
+        )
+        process = project.start_until_barrier("-C", "a", "run")
+        project.run("-C", "b", "run")
+        project.release_barrier()
+        assert not list_output_lines(project.finish(process), "warn")
+        assert "b/" not in project.run("-C", "a", "report")
+
+    def test_source_is_kept_beside_many_small_directories(self, project):
+        project.prepare_repository(plan=ONE_TASK)
+        for path in [f"venv/lib/p{n}/{name}" for n in range(700) for name in "abc"]:
+            project.write(path, "library")
+        for number in range(5):
+            project.write(f"src/{number}.py", f"code {number}")
+        assert "venv/" in list_output_lines(project.run("run"), "warn")[0]
+        assert is_stored_in_git(project, "src/0.py")
 
     def test_reopened_task_gets_no_outdated_restore_command(self, project):
         project.prepare_repository(run_bash("rm notes"), decide("block")).write("notes", "mine")
-        project.run("run", code=EXIT_BLOCKED)
+        assert "notes" in find_restore_command(project.run("run", code=EXIT_BLOCKED))
         project.run("resume", "--retry-blocked")
+        assert project.requests[-1].task == "- [ ] Alpha"
         assert "restore --source" not in project.prompts[-1]
 
     def test_partial_restore_from_the_checkpoint_is_not_a_discarding_command(self, project):
@@ -3301,13 +3688,6 @@ class TestCheckpoints:
         assert project.read("notes.txt") == ONE_TASK
         assert project.read(".loop-prompt.md") == ONE_TASK
         project.run_next_line(output)
-
-    def test_stop_removes_the_refs_of_a_paused_loop(self, project):
-        project.prepare_repository(run_bash("touch a"), decide("continue"))
-        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
-        assert project.shell("git for-each-ref refs/piloop/")
-        project.run("stop")
-        assert not project.shell("git for-each-ref refs/piloop/")
 
     def test_untracked_directories_over_20_mb_or_2000_files_are_omitted(self, project):
         project.prepare_repository().write("notes/todo.txt", "mine")
@@ -3364,26 +3744,61 @@ class TestConfirmation:
         assert "Support IPv6." in project.prompts[1]
         assert "Support TLS." in project.prompts[2]
 
-    def test_remaining_stash_entry_is_reported_with_a_restore_command(self, project):
+    def test_remaining_stash_entry_is_reported_by_its_name(self, project):
         steps = run_bash("echo half > old; git stash -q; touch rest"), decide("complete")
-        project.prepare_repository(*steps, run_bash(BARRIER), plan=ONE_TASK)
-        process = project.start("run", "--commit")
-        wait_until(lambda: (project.root / "reached").exists() or process.poll() is not None)
-        project.shell(find_restore_command(project.prompts[-1]))
-        project.release_barrier()
-        project.finish(process)
+        project.prepare_repository(*steps, run_bash("git stash pop"), plan=ONE_TASK)
+        project.run("run", "--commit")
         assert "stash@{0}" in project.prompts[1]
+        assert "restore --source" not in project.prompts[1]
         assert project.read_tree() == {"old": "half\n", "rest": ""}
         assert list_prompt_numbers(project) == [1, 2]
 
-    def test_ignored_file_that_the_agent_unignores_is_committed(self, project):
-        steps = write_file("src/lib/util.py", "code\n"), decide("complete")
-        steps += (run_bash("echo /lib/ > .gitignore"),)
+    @parametrize(
+        "steps, prompt_count",
+        [
+            ([write_file("src/lib/util.py", ""), decide("complete")], 2),
+            ([run_bash("cat > src/lib/util.py <<EOF\ncode\nEOF"), decide("complete")], 2),
+            ([write_file("src/lib/util.py", ""), decide("continue"), *complete_task()], 3),
+            ([write_file("src/lib/util.py", ""), decide("continue")], 2),
+            ([write_file("src/lib/util.py", "")], 1),
+        ],
+        ids=["write", "cat", "confirmation after continue", "after continue", "at once"],
+    )
+    def test_ignored_file_that_the_agent_unignores_is_committed(self, project, steps, prompt_count):
+        steps = *steps, run_bash("echo /lib/ > .gitignore")
+        project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "lib/\n"})
+        project.write("src/lib/private", "mine")
+        project.run("run", "--commit")
+        assert len(project.prompts) == prompt_count
+        assert project.read_tree().keys() == {".gitignore", "old", "src/lib/util.py"}
+
+    def test_generated_files_beside_a_new_ignored_file_can_be_unignored(self, project):
+        steps = write_file("src/lib/util.py", ""), run_bash("touch src/lib/__init__.py")
+        steps += decide("complete"), run_bash("echo /lib/ > .gitignore")
         project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "lib/\n"})
         project.run("run", "--commit")
-        assert list_prompt_numbers(project) == [1, 2]
-        assert "src/lib/util.py" in project.prompts[1]
-        assert "src/lib/util.py" in project.read_tree()
+        assert "src/lib/__init__.py" in project.read_tree()
+
+    def test_overwritten_or_redirected_ignored_file_needs_no_confirmation(self, project):
+        steps = write_file("a.log", "new"), run_bash("cat > a.log </dev/null; cat old > b.log")
+        project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "*.log\n"})
+        project.write("a.log")
+        project.run("run", "--commit")
+        assert len(project.prompts) == 1
+
+    @parametrize("decision, code", [("complete", EXIT_SUCCESS), ("block", EXIT_BLOCKED)])
+    def test_ignored_file_of_an_earlier_task_is_excluded_again(self, project, decision, code):
+        steps = write_file("config/secrets.yml", "key:"), decide("complete"), decide(decision)
+        steps += (overwrite_gitignore(when="Beta"),)
+        project.prepare_repository(*steps, files={".gitignore": "secrets.yml\n"})
+        process = project.start_until_barrier(
+            "run", "--commit", "--check", f'[ "$PILOOP_TASK" != Beta ] || {{ {BARRIER}; }}'
+        )
+        project.write("config/secrets.yml", "key: hunter2")
+        project.release_barrier()
+        project.finish(process, code)
+        assert project.read_tree()[".gitignore"] == "other\n"
+        assert "hunter2" not in project.shell("git log --all -p")
 
     def test_observation_is_sent_once_and_then_goes_into_the_report(self, project):
         project.prepare_repository(
@@ -3435,7 +3850,41 @@ class TestCheck:
         public += [project.read("../hook.jsonl"), project.get_report_tasks()[0]["summary"]]
         assert "token-42" not in "".join(public)
 
-    def test_recursive_tools_do_not_see_the_stored_data(self, project):
+    @parametrize(
+        "step",
+        [
+            decide("complete"),
+            run_bash_with_timeout("sleep 600 # token-42", 8),
+            run_bash("echo token-42", times=13),
+        ],
+        ids=["check", "timeout", "repetition"],
+    )
+    def test_report_names_a_file_with_the_failure_of_each_task(self, project, step):
+        project.prepare(TWO_TASKS, run_bash("sleep 1"), step)
+        project.write_script(
+            "../check",
+            "case $PILOOP_TASK in A*) echo token-42;; B*) echo Other;; *) exit;; esac; false",
+        )
+        options = "--check", "../check", "--max-stalls", 1, "--iteration-timeout", 8
+        project.run("run", *options, code=EXIT_ERROR)
+        report = project.run("report")
+        first_path, second_path = re.findall(r"\.piloop/\S+", report)
+        assert "token-42" in project.read(first_path)
+        assert "Other" in project.read(second_path)
+        assert "token-42" not in report
+
+    def test_command_line_of_a_background_process_is_not_in_the_report(self, project):
+        project.prepare(None, run_bash(DAEMON), decide("complete", times=2)).run("run", *GOAL)
+        assert "background processes" in read_inspection_list(project)
+        assert "sleep 600" not in project.run("report")
+
+    def test_check_that_runs_git_clean_causes_no_error(self, project):
+        steps = [run_bash("echo >> old"), decide("complete")] * 5
+        project.prepare_repository(*steps, plan=None, files={"PLAN.md": create_plan(5)})
+        output = project.run("run", "--check", "git clean -qfdx", "--max-iterations", 5)
+        assert output == project.read(".piloop/log")
+
+    def test_recursive_search_does_not_find_the_stored_data(self, project):
         check = "! find . -name .git -prune -o -type f -print | grep piloop"
         project.prepare_repository().run("run", "--check", check, "--commit", "--max-stalls", 1)
         assert project.markers == ["x", "x"]
@@ -3455,7 +3904,7 @@ class TestReview:
     def test_review_rejects_and_then_accepts(self, project, objective):
         steps = (
             *complete_task("My claim", evidence="My proof"),
-            *review_with("fail", "A test is skipped"),
+            *create_review_steps("fail", "A test is skipped"),
         )
         project.prepare_repository(*steps, plan=ONE_TASK).run("run", "--review", *objective)
         _, first_review, retry, second_review = [
@@ -3484,7 +3933,7 @@ class TestReview:
 
     @parametrize("decision", ["continue", "block"])
     def test_only_complete_accepts(self, project, decision):
-        project.prepare(ONE_TASK, *review_with(decision)).run(
+        project.prepare(ONE_TASK, *create_review_steps(decision)).run(
             "run", "--review", "--max-stalls", 1, code=EXIT_ERROR
         )
         assert "review" in project.markers[0]
@@ -3498,7 +3947,9 @@ class TestReview:
             (run_bash(KILL_PI), EXIT_SUCCESS),
         ],
     )
-    def test_review_without_a_decision_is_repeated_alone(self, project, step, code):
+    def test_review_without_a_decision_is_repeated_without_a_new_iteration(
+        self, project, step, code
+    ):
         project.prepare(ONE_TASK, step | {"when": "review"}).run("run", "--review", code=code)
         status = project.get_status()
         assert status["status"] == ("protocol_error" if code else "completed")
@@ -3517,7 +3968,7 @@ class TestReview:
     def test_check_runs_again_if_the_reviewer_changed_a_file(
         self, project, command, check_count, code
     ):
-        project.prepare_repository(*review_with("complete", command=command), plan=ONE_TASK)
+        project.prepare_repository(*create_review_steps("complete", command=command), plan=ONE_TASK)
         project.run(
             "run",
             "--review",
@@ -3532,7 +3983,7 @@ class TestReview:
     @parametrize("decision", ["complete", "fail"])
     def test_changes_of_the_reviewer_are_rolled_back(self, project, decision):
         project.prepare_repository(
-            *review_with(decision, command="echo 1 | tee scratch old"), plan=ONE_TASK
+            *create_review_steps(decision, command="echo 1 | tee scratch old"), plan=ONE_TASK
         )
         project.run("run", "--review", "--commit")
         assert project.read_tree().keys() == {"old", "work.txt"}
@@ -3552,7 +4003,7 @@ class TestReview:
         assert any(request.is_review for request in project.requests)
         assert project.markers == ["x", "x"]
 
-    def test_reviewer_sees_what_the_user_restored_during_a_pause(self, project):
+    def test_review_diff_has_the_files_that_the_user_restored_during_a_pause(self, project):
         project.prepare_repository(run_bash("touch early"), decide("block"), plan=ONE_TASK)
         project.run("run", "--review", "--commit", code=EXIT_BLOCKED)
         project.shell("git cherry-pick -n piloop/alpha")
@@ -3582,11 +4033,19 @@ class TestReview:
             assert expected in review.prompt
 
     def test_review_that_loses_the_changes_does_not_accept(self, project):
-        project.prepare_repository(*review_with("complete", command="rm work.txt"), plan=ONE_TASK)
+        project.prepare_repository(
+            *create_review_steps("complete", command="rm work.txt"), plan=ONE_TASK
+        )
         project.run("run", "--review", "--max-iterations", 1, code=EXIT_LIMIT)
         assert project.markers == [" "]
 
 
+# It records the key that git asks `gpg -bsau KEY` or `ssh-keygen -Y sign -n git -f FILE` for.
+FAKE_SIGNER = """if [ "$1" = -Y ]; then
+  echo "$(cat "$6")" >> ../keys; for last; do :; done; echo Signature > "$last.sig"
+else
+  echo "$3" >> ../keys; cat >/dev/null; printf '\\n[GNUPG:] SIG_CREATED \\n' >&2; echo Signature
+fi"""
 ACCEPTED_TREE = {"old": "old\n", "work.txt": "step\n"}
 CONFLICT = (
     "git switch -qc side; echo a > old; git commit -qam a; git switch -q -; echo b > old;"
@@ -3627,7 +4086,7 @@ class TestCommit:
         assert project.read("../hook-runs") == "\n"
         project.shell("git cherry-pick -n piloop/alpha; test -e a")
 
-    def test_startup_requirements(self, project):
+    def test_commit_requires_a_clean_work_tree_an_identity_and_a_key(self, project):
         project.prepare_repository().write("stray", "text")
         project.assert_rejected("run", "--commit", naming="stray")
         project.shell("rm stray; git config commit.gpgsign true; git config gpg.program false")
@@ -3743,7 +4202,10 @@ class TestCommit:
 
     @parametrize(
         "command",
-        ["echo junk > .git/index", "git config commit.gpgsign true; git config gpg.program false"],
+        [
+            "echo junk > .git/index",
+            "touch a; git config commit.gpgsign true; git config gpg.program false",
+        ],
     )
     def test_git_failure_that_the_work_did_not_cause_pauses(self, project, command):
         project.prepare_repository(run_bash(command)).run("run", "--commit", code=EXIT_BLOCKED)
@@ -3816,9 +4278,11 @@ class TestCommit:
         assert len(project.get_report_tasks()[0]["refusals"]) == 2
 
     def test_branch_switch_is_followed(self, project):
-        output = project.prepare_repository(run_bash("git switch -qc topic")).run("run", "--commit")
+        output = project.prepare_repository(run_bash("git switch -qc topic; touch a")).run(
+            "run", "--commit"
+        )
         assert re.search(" warn .*topic", output)
-        assert project.list_committed_tasks()[:2] == [
+        assert project.list_committed_tasks() == [
             "Alpha",
             "Beta",
         ]
@@ -3826,7 +4290,7 @@ class TestCommit:
     def test_head_that_the_user_detached_is_accepted(self, project):
         project.prepare_repository().shell("git switch -q --detach")
         project.run("run", "--commit")
-        assert project.list_committed_tasks()[:2] == ["Alpha", "Beta"]
+        assert project.list_committed_tasks() == ["Alpha", "Beta"]
 
     def test_goal_commits_each_iteration_that_passes_the_check(self, project):
         steps = run_bash("touch a"), decide("continue", "Add a"), decide("continue", "Wait")
@@ -3905,6 +4369,133 @@ class TestCommit:
         assert not is_stored_in_git(project, "$(find . -name local.yml)")
         assert [path.read_text() for path in project.directory.rglob("local.yml")] == ["password"]
 
+    @parametrize(
+        "move",
+        [
+            "mv shop store",
+            "git mv shop store; git commit -qm Agent",
+            "mkdir store; git mv shop store/shop",
+        ],
+    )
+    def test_ignored_file_stays_excluded_if_its_package_is_moved_and_edited(self, project, move):
+        files = {".gitignore": "/shop/conf/local.py\n", "shop/app.py": "import shop\n"}
+        step = run_bash(f"{move}; sed -i s/shop/store/ $(find store -name '*.py')")
+        project.prepare_repository(step, files=files).write("shop/conf/local.py", "shop hunter2")
+        project.run("run", "--commit")
+        assert "import store" in project.shell("git log -p")
+        assert "hunter2" not in project.shell("git log -p")
+
+    @parametrize(
+        "ignored_path, command, new_path",
+        [
+            (".pytest_cache/README.md", "rm -rf .pytest_cache", "README.md"),
+            (".pytest_cache/README.md", "rm -rf .pytest_cache old", "docs/README.md"),
+            ("package/lib/index.js", "rm -rf package", "app/lib/main.js"),
+        ],
+    )
+    def test_new_file_with_the_name_of_a_deleted_ignored_one_is_committed(
+        self, project, ignored_path, command, new_path
+    ):
+        files = {"package/.gitignore": "lib\n", "package/index.ts": "code"}
+        steps = run_bash(command), write_file(new_path, "new")
+        project.prepare_repository(*steps, plan=ONE_TASK, files=files).write(ignored_path, "text")
+        project.write(".pytest_cache/.gitignore", "*\n")
+        project.run("run", "--commit")
+        assert new_path in project.read_tree()
+
+    def test_directory_that_the_user_unignored_and_committed_is_not_excluded(self, project):
+        step = run_bash("touch lib/new", when="Beta")
+        project.prepare_repository(step, files={".gitignore": "lib\n"}).write("lib/a")
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.shell("echo > .gitignore; git add .gitignore lib; git commit -qm User")
+        project.run("resume", "--max-iterations", 2)
+        assert "lib/new" in project.read_tree()
+
+    def test_output_of_the_check_stays_excluded_after_a_rebuild_and_a_resume(self, project):
+        step = overwrite_gitignore(when="Task 02")
+        project.prepare_repository(step, plan=create_plan(3), files={".gitignore": "dist\n"})
+        check = '[ -z "$PILOOP_TASK" ] || { rm -rf dist; mkdir dist; date > dist/app; }'
+        project.run("run", "--commit", "--check", check, "--max-iterations", 2, code=EXIT_LIMIT)
+        project.run("resume", "--max-iterations", 3)
+        assert project.read_tree().keys() == {".gitignore", "old", "work.txt"}
+
+    def test_exclusions_apply_to_what_the_agent_has_staged(self, project):
+        work = "mkdir src; truncate -s 51M big; touch src/.env; mv ca.pem local.yml src; git add -A"
+        files = {".gitignore": "/local.yml\n", "ca.pem": "certificate"}
+        project.prepare_repository(run_bash(work), plan=ONE_TASK, files=files).write(
+            "local.yml", "a"
+        )
+        project.run("run", "--commit")
+        assert project.read_tree().keys() == {".gitignore", "old", "src/ca.pem"}
+
+    def test_merge_that_adds_a_secret_file_is_accepted(self, project):
+        project.prepare_repository(run_bash("git merge -q --no-ff side"), plan=ONE_TASK)
+        project.shell("git switch -qc side; touch .npmrc; git add .npmrc; git commit -qm User")
+        project.shell("git switch -q main")
+        project.run("run", "--commit", "--max-iterations", 1)
+        assert ".npmrc" in project.read_tree()
+
+    @parametrize(
+        "command, expected_subjects",
+        [("true", []), ("echo >> old; git commit -qam 'Did it'", ["Did it"])],
+    )
+    def test_no_empty_commit_is_made(self, project, command, expected_subjects):
+        project.prepare_repository(run_bash(command), plan=ONE_TASK)
+        assert "unverified" not in project.run("run", "--commit")
+        assert project.list_subjects() == expected_subjects
+        assert project.markers == ["x"]
+
+    def test_hook_rejects_what_the_agent_committed_without_it(self, project):
+        project.prepare_repository(
+            run_bash("echo bad > old; git commit -qnam Agent"), plan=ONE_TASK
+        )
+        project.write_script(".husky/pre-commit", "! grep bad old")
+        project.shell("git config core.hooksPath .husky; git add .husky; git commit -qm Hook")
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        assert project.markers == [" "]
+
+    @parametrize(
+        "setup, expected_key",
+        [
+            ("git config gpg.program ../sign", "Test <test@example.com>"),
+            ("git config gpg.program ../sign; git config user.signingKey ABC", "ABC"),
+            (
+                "git config gpg.format ssh; git config gpg.ssh.program ../sign;"
+                " git config gpg.ssh.defaultKeyCommand 'echo ssh-ed25519 ABC'",
+                "ssh-ed25519 ABC",
+            ),
+        ],
+        ids=["implicit", "explicit", "ssh"],
+    )
+    def test_committer_suffix_does_not_change_the_signing_key(self, project, setup, expected_key):
+        steps = run_bash("echo >> old; git commit -qam Agent"), decide("block")
+        project.prepare_repository(*steps).write_script("../sign", FAKE_SIGNER)
+        project.shell(f"git config commit.gpgSign true; {setup}")
+        project.run("run", "--commit", code=EXIT_BLOCKED)
+        assert project.list_committed_tasks() == ["Agent", "BLOCKED: Alpha", "Beta"]
+        assert set(project.read("../keys").splitlines()) == {expected_key}
+
+    def test_resume_of_a_completed_plan_rejects_uncommitted_files(self, project):
+        project.prepare_repository(plan=ONE_TASK).run("run", "--commit")
+        project.write("PLAN.md", "- [x] Alpha\n- [ ] Beta\n")
+        project.write("scratch", "mine")
+        project.assert_rejected("resume", naming="scratch")
+
+    @parametrize(
+        "rewrite", ["git commit -q --amend -m User", "git reset --soft HEAD~2; git commit -qm User"]
+    )
+    def test_completed_plan_resumes_after_its_history_was_rewritten(self, project, rewrite):
+        project.prepare_repository().run("run", "--commit")
+        project.shell(f"{rewrite}; echo '- [ ] Gamma' >> PLAN.md")
+        assert not list_output_lines(project.run("resume"), "warn")
+        assert project.list_committed_tasks()[-2:] == ["User", "Gamma"]
+
+    def test_prompt_file_that_git_clean_deletes_has_a_copy(self, project):
+        project.prepare_repository(run_bash("git clean -qfd"), files={"PLAN.md": TWO_TASKS})
+        project.write(".loop-prompt.md", "My rules.\n{{TASK}}")
+        (warning,) = list_output_lines(project.run("run", "--commit"), "warn")[1:]
+        assert project.read(re.search(r"\.piloop/\S+", warning)[0]) == "My rules.\n{{TASK}}"
+
     def test_session_files_secret_variants_and_swap_files_are_excluded(self, project):
         names = ".env~ .env_old .envrc .dev.vars .npmrc credentials.json .old.swp"
         project.prepare_repository().prepare(
@@ -3914,7 +4505,9 @@ class TestCommit:
         assert list(project.directory.glob("transcripts/*.jsonl"))
         assert project.read_tree().keys() == {"old", "work.txt"}
 
-    def test_only_commits_of_the_agent_in_this_repository_have_the_suffix(self, project):
+    @parametrize("variables", [{}, {"GIT_COMMITTER_NAME": "Test"}])
+    def test_only_commits_of_the_agent_in_this_repository_have_the_suffix(self, project, variables):
+        project.environment |= variables
         other = "git init -q ../other; git -C ../other commit -qm Other --allow-empty"
         step = run_bash(f"{other}; echo >> old; git commit -qam Agent; touch rest")
         project.prepare_repository(step, plan=ONE_TASK).run("run", "--commit")
@@ -3954,7 +4547,7 @@ class TestCommit:
         assert project.list_committed_tasks() == ["Alpha", "Child"]
 
     def test_ignored_file_from_an_earlier_iteration_of_a_goal_is_reported(self, project):
-        steps = write_file("lib/util.py", "code"), run_bash("touch a"), continue_after(0)
+        steps = write_file("lib/util.py", "code"), run_bash("touch a"), decide_continue(0)
         project.prepare_repository(*steps, plan=None, files={".gitignore": "lib/\n"})
         project.run("run", *GOAL, "--commit")
         assert "lib/util.py" in project.prompts[-1]
@@ -4122,7 +4715,7 @@ class TestRollback:
         assert project.read_tree() == ACCEPTED_TREE | {"theirs": ""}
 
     def test_task_that_the_user_finishes_between_attempts_is_kept(self, project):
-        process = project.prepare_repository(run_bash("touch half"), continue_after(9999)).start(
+        process = project.prepare_repository(run_bash("touch half"), decide_continue(9999)).start(
             "run", "--commit"
         )
         project.wait_for_status("waiting")
@@ -4144,7 +4737,7 @@ class TestRollback:
         assert "half" in project.read_tree("piloop/alpha")
 
     @parametrize("object_format", ["sha1", "sha256"])
-    def test_unborn_head_and_subdirectory(self, project, object_format):
+    def test_rollback_works_in_a_subdirectory_with_an_unborn_head(self, project, object_format):
         project.shell(f"git init -q --object-format={object_format}")
         project.prepare(None, run_bash("touch a ../b"), decide("block")).write(
             "sub/PLAN.md", TWO_TASKS
@@ -4199,7 +4792,7 @@ class TestRollback:
 
 # === CLI: stored data and output ==================================================================
 
-HOSTILE_TEXT = "/x \x1b[31m\x1b]0;t\x07\x9b\u202e 'é' \"$(touch pwned)\" `touch pwned`; 日本"
+INJECTION_TEXT = "/x \x1b[31m\x1b]0;t\x07\x9b\u202e 'é' \"$(touch pwned)\" `touch pwned`; 日本"
 
 
 def list_json_values(value, path=""):
@@ -4276,9 +4869,40 @@ class TestStoredData:
         assert link.stat().st_mode & 0o777 == 0o700
         assert project.shell("git status -s") == "?? PLAN.md\n?? work.txt\n"
         link.unlink()
-        project.run("resume", code=EXIT_USAGE)
         project.run("run")
         assert project.get_counter("iterations") == 2
+
+    def test_only_resume_restores_the_link_that_git_clean_deleted(self, project):
+        project.prepare_repository(files={"PLAN.md": TWO_TASKS})
+        project.run("run", "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.shell("git clean -qfdx")
+        for command in "status", "pause", "stop":
+            project.assert_rejected(command, naming="resume")
+        project.run("resume", "--max-iterations", 2)
+        assert project.list_committed_tasks() == ["Alpha", "Beta"]
+        assert project.get_counter("iterations") == 2
+
+    def test_doctor_discards_the_loop_only_if_the_link_was_deleted_before_it(self, project):
+        project.prepare_repository(files={"PLAN.md": TWO_TASKS})
+        project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.run("doctor", "--check", "git clean -qfdx")
+        assert project.get_counter("iterations") == 1
+        project.shell("rm .piloop")
+        project.run("doctor")
+        project.assert_rejected("resume", naming="no paused loop")
+
+    def test_plain_directory_in_place_of_the_link_does_not_delete_the_loop(self, project):
+        project.prepare_repository().run("run", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.shell("rm .piloop; mkdir -m 700 .piloop")
+        project.run("doctor")
+        project.shell("rm -r .piloop")
+        project.run("resume", "--max-iterations", 2)
+        assert project.get_counter("iterations") == 2
+
+    def test_first_doctor_hides_its_files_from_the_check(self, project):
+        check = "find . -name .git -prune -o -type f -print > ../found"
+        project.prepare_repository().run("doctor", "--check", check)
+        assert sorted(project.read("../found").split()) == ["./PLAN.md", "./old"]
 
     def test_copies_do_not_share_the_stored_data(self, project):
         project.prepare_repository(plan=None).write("sub/PLAN.md", TWO_TASKS)
@@ -4300,7 +4924,7 @@ class TestStoredData:
 
 
 class TestOutput:
-    def test_verbose_debug_and_log(self, project):
+    def test_verbose_and_debug_add_lines_and_log_copies_them(self, project):
         extension = project.create_extension('pi.on("agent_start", () => console.error("Noise"));')
         step = run_bash("echo Result$((1+1))", thinking="Pondering", text="word " * 999)
         plain, verbose, debug = (
@@ -4329,13 +4953,13 @@ class TestOutput:
 
     @parametrize("locale", ["C", "C.UTF-8"])
     def test_plan_text_is_not_interpreted_as_a_command(self, project, locale):
-        text = HOSTILE_TEXT + "\0\ud800\n- [ ] x\u2028"
+        text = INJECTION_TEXT + "\0\ud800\n- [ ] x\u2028"
         steps = (
-            run_bash("true", text=text),
+            run_bash("touch a", text=text),
             decide("complete", text, note=text),
             decide("block", text, evidence=text),
         )
-        project.prepare_repository(*steps, plan=f"/new\n- [ ] {HOSTILE_TEXT}\0\n- [ ] Beta\n")
+        project.prepare_repository(*steps, plan=f"/new\n- [ ] {INJECTION_TEXT}\0\n- [ ] Beta\n")
         project.write(".loop-prompt.md", "/piloop-notice {{TASK}}")
         project.environment["LC_ALL"] = locale
         hook = 'printf %s "$PILOOP_SUMMARY"; cat > ../hook.jsonl'
@@ -4363,17 +4987,17 @@ class TestOutput:
 
     def test_goal_text_is_not_interpreted_as_a_command(self, project):
         project.prepare(
-            None, create_error(401, HOSTILE_TEXT), decide("fail", HOSTILE_TEXT + "\udfff")
+            None, create_error(401, INJECTION_TEXT), decide("fail", INJECTION_TEXT + "\udfff")
         )
         hook = "--on-attention", 'echo "$PILOOP_SUMMARY" > ../summary'
-        project.run("run", "--goal", HOSTILE_TEXT, "--provider-wait", 0, *hook, code=EXIT_ERROR)
-        project.run("steer", HOSTILE_TEXT)
+        project.run("run", "--goal", INJECTION_TEXT, "--provider-wait", 0, *hook, code=EXIT_ERROR)
+        project.run("steer", INJECTION_TEXT)
         project.run("resume", code=EXIT_FAILED)
-        assert project.prompts[-1].count(HOSTILE_TEXT) == 2
+        assert project.prompts[-1].count(INJECTION_TEXT) == 2
         assert "日本" in project.read("../summary")
         assert not list(project.root.rglob("pwned"))
 
-    def test_non_ascii_text_under_an_ascii_locale(self, project):
+    def test_non_ascii_text_is_preserved_under_an_ascii_locale(self, project):
         steps = write_file("é.txt", "日本"), decide("complete", "Traduis le résumé")
         steps += (decide("block", "Quelle clé?"),)
         project.prepare_repository(*steps, plan="Règles.\n- [ ] Résumé 日本\n- [ ] Clé\n")
@@ -4387,6 +5011,23 @@ class TestOutput:
         assert "Quelle clé?" in project.read("../summary")
         assert "Quelle clé?" in project.run("report")
 
+    def test_failed_check_is_one_line(self, project):
+        output = project.prepare(ONE_TASK, *complete_task()).run("run", "--check", "ls work.txt")
+        assert output.partition("#1 ")[2].count("failed with code") == 1
+
+    def test_backup_of_a_task_that_is_done_is_not_listed(self, project):
+        project.prepare_repository(*[run_bash("touch a"), decide("block")] * 2)
+        output = project.run("run", "--commit", code=EXIT_BLOCKED)
+        output = project.run_next_line(output, code=EXIT_BLOCKED)
+        assert list_output_lines(output, "backup") == ["piloop/alpha has a"]
+
+    @parametrize("option, line_count", [("--no-verbose", 0), ("--verbose", 1)])
+    def test_process_of_a_git_hook_is_named_only_with_verbose(self, project, option, line_count):
+        project.prepare_repository(plan=ONE_TASK).write_script(".git/hooks/pre-commit", DAEMON)
+        output = project.run("run", "--commit", option)
+        assert len(list_output_lines(output, "process")) == line_count
+        assert not is_alive(int(project.read("../daemons")))
+
     def test_done_line_estimates_the_remaining_time(self, project):
         done_lines = list_output_lines(project.prepare(create_plan(3)).run("run"), "done")
         assert re.search(r"\d\w* left", done_lines[1])
@@ -4394,9 +5035,12 @@ class TestOutput:
 
 
 class TestReport:
-    def test_report_of_a_plan(self, project):
+    def test_report_lists_each_task_with_its_result_in_order(self, project):
         question = "Which port? " * 100 + "End of question."
-        steps = *review_with("fail", "Half is missing"), run_bash("touch half", when="Task 02")
+        steps = (
+            *create_review_steps("fail", "Half is missing"),
+            run_bash("touch half", when="Task 02"),
+        )
         steps += (
             decide("block", question, when="Task 02", evidence="No config", note="Check the port"),
         )
@@ -4434,7 +5078,6 @@ class TestReport:
                 "piloop/task-02",
             ],
             *[
-                "Half is missing",
                 "no file",
                 "--check names: old",
                 r"\.env",
@@ -4443,12 +5086,14 @@ class TestReport:
             ],
         ]
         assert re.search(".*".join(expected_order), report, re.DOTALL), report
+        assert "Task 01" not in read_inspection_list(project)  # A repair is routine.
         assert ".jsonl" not in report
         assert "neither" not in report
 
-    def test_report_of_auto_blocked_and_removed_tasks(self, project):
+    def test_json_report_has_auto_blocked_and_removed_tasks(self, project):
         project.prepare(create_plan(3), decide("block"))
-        project.run("run", "--check", "echo No; false", "--max-iterations", 4, code=EXIT_LIMIT)
+        check = '[ -z "$PILOOP_TASK" ] || { echo No; false; }'
+        project.run("run", "--check", check, "--max-iterations", 4, code=EXIT_LIMIT)
         project.write("PLAN.md", project.read("PLAN.md").split("\n", 1)[1])
         project.run("resume", code=EXIT_LIMIT)
         blocked, unattempted, removed = project.get_report_tasks()
@@ -4499,7 +5144,7 @@ class TestReport:
         assert html.count("<h3>") == (0 if objective else 1)
         assert "example" not in re.sub("(?s)<code>.*?</code>", "", html)
 
-    def test_files_are_listed_and_suspicious_changes_flagged_without_commit(self, project):
+    def test_report_lists_files_and_flags_test_and_build_changes_without_commit(self, project):
         steps = (
             run_bash("echo code > app.py", when="Task 01"),
             run_bash("rm tests/test_app.py", when="Task 02"),
@@ -4515,10 +5160,38 @@ class TestReport:
         assert "Task 03" in flagged_part
         assert re.search(r"\bapp\\?\.py", task_part)
 
+    def test_only_weakened_tests_are_listed_for_inspection(self, project):
+        python_test = "def test_a():\n    assert parse(1)\n\ndef test_b():\n    parse(2)\n"
+        node_test = (
+            "const assert = require('assert');\nit('a', () => {\n  expect(f()).toBe(1);\n});\n"
+        )
+        # Each row has a file name, a sed script, and whether that weakens the test.
+        edits = [
+            ("test_skip.py", "1i@pytest.mark.skip", True),
+            ("test_deleted.py", "4,5d", True),
+            ("test_pass.py", "s/assert.*/pass/", True),
+            ("test_comment.py", "s/assert/pass # assert/", True),
+            ("test_renamed.py", "s/parse/load/", False),
+            ("test_import.py", "1ifrom unittest import skip", False),
+            ("skip.test.js", "s/^it/it.skip/", True),
+            ("expect.test.js", "/expect/d", True),
+            ("name.test.js", "$ait(`skips blank lines`, () => {});", False),
+            ("import.test.js", "1d", False),
+        ]
+        files = {name: python_test if ".py" in name else node_test for name, _, _ in edits}
+        command = "; ".join(f"sed -i '{script}' {name}" for name, script, _ in edits)
+        files["test_moved.py"] = "@pytest.mark.skip\ndef test_c(): assert moved\n"
+        step = run_bash(f"{command}; mv test_moved.py test_new.py")
+        project.prepare_repository(step, plan=ONE_TASK, files=files).run("run")
+        listed_names = re.findall(r"[\w.]+\.(?:py|js)", read_inspection_list(project))
+        assert sorted(listed_names) == sorted(name for name, _, is_weaker in edits if is_weaker)
+
     def test_notes_of_the_user_are_omitted_and_brackets_stay_text(self, project):
         project.prepare(TWO_TASKS, *complete_task("Clamp to [0, 1] for @alice", note="Agent note"))
         project.run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         project.run("steer", "The password is hunter2")
+        project.run("resume", "--max-iterations", 2)
+        assert "hunter2" in project.prompts[-1]
         html = MarkdownIt("commonmark").render(project.run("report"))
         assert "Clamp to [0, 1] for <code>@alice</code>" in html
         assert "Agent note" in html
@@ -4618,7 +5291,7 @@ class TestFaultInjection:
 
     @parametrize("decision", ["block", "complete"])
     def test_kill_before_each_git_command_loses_nothing(self, project, decision):
-        """Each resumed run gets one git command further before it is killed."""
+        """Each resumed run is killed one git command later than the previous run."""
         work = "echo new > old; git commit -qam Agent; touch new ../armed"
         steps = [run_bash(work)]
         if decision == "block":
@@ -4643,7 +5316,7 @@ class TestFaultInjection:
         tree = project.read_tree("piloop/alpha" if decision == "block" else "HEAD")
         assert tree["old"] == "new\n"
         assert "new" in tree
-        assert project.list_committed_tasks()[:2] == [
+        assert project.list_committed_tasks() == [
             "Agent",
             "BLOCKED: Alpha" if decision == "block" else "Alpha",
         ]
@@ -4655,7 +5328,7 @@ FIXTURES = ROOT / ".ci/fixtures"
 
 
 def load_fixture(project, name):
-    """Recreate what a released version left behind. `.ci/create_fixtures.py` recorded it."""
+    """Recreate the files of a released version. `.ci/create_fixtures.py` recorded it."""
     fixture = json.loads(
         (FIXTURES / f"{name}.json").read_text().replace("/ROOT", str(project.root))
     )
@@ -4671,6 +5344,10 @@ def load_fixture(project, name):
     for path, text in fixture["files"].items():
         project.write(f"../{path}", text)
     (project.directory / ".piloop").chmod(0o700)
+    if fixture.get("has_symlink"):
+        target = f".git/piloop-{zlib.crc32(bytes(project.directory)):x}"
+        project.shell(f"mv .piloop {target}; ln -s {target} .piloop")
+        project.shell("echo .piloop >> .git/info/exclude")
     return fixture
 
 
@@ -4681,7 +5358,7 @@ def read_report_before_and_after_migration(project):
     return before, json.loads(project.run("report", "--json"))
 
 
-@parametrize("version", [1, 2, 3])
+@parametrize("version", [1, 2, 3, 4])
 class TestMigration:
     def test_report_of_a_paused_plan_is_unchanged(self, project, version):
         expected = load_fixture(project, f"{version}-paused")["report"]
@@ -4753,16 +5430,17 @@ class TestMigration:
         assert orphan.wait(10) == -signal.SIGTERM
 
 
-class TestMigrationOfFormat3:
-    def test_backup_branch_and_commits_keep_their_ids(self, project):
-        refs = load_fixture(project, "3-paused")["refs"]
+@parametrize("version", [3, 4])
+class TestMigrationOfGitState:
+    def test_backup_branch_and_commits_keep_their_ids(self, project, version):
+        refs = load_fixture(project, f"{version}-paused")["refs"]
         project.run("resume", "--max-iterations", 20, code=EXIT_BLOCKED)
         assert project.shell("git rev-parse piloop/beta").strip() == refs["refs/heads/piloop/beta"]
         assert refs["refs/heads/main"] in project.shell("git rev-list HEAD").split()
         assert project.read_tree().keys() == {"PLAN.md", "old", "alpha", "gamma", "work.txt"}
 
-    def test_rollback_removes_only_the_changes_from_before_the_pause(self, project):
-        load_fixture(project, "3-paused")
+    def test_rollback_removes_only_the_changes_from_before_the_pause(self, project, version):
+        load_fixture(project, f"{version}-paused")
         project.write("mine", "Written during the pause\n")
         project.prepare(None, decide("block", when="Gamma"))
         project.run("resume", "--max-iterations", 4, code=EXIT_LIMIT)
@@ -4770,8 +5448,8 @@ class TestMigrationOfFormat3:
         assert not (project.directory / "gamma").exists()
         assert project.read("mine") == "Written during the pause\n"
 
-    def test_commit_without_a_record_is_neither_skipped_nor_repeated(self, project):
-        commit = load_fixture(project, "3-committed")["refs"]["refs/heads/main"]
+    def test_commit_without_a_record_is_neither_skipped_nor_repeated(self, project, version):
+        commit = load_fixture(project, f"{version}-committed")["refs"]["refs/heads/main"]
         project.run("resume")
         assert {request.task for request in project.requests} == {"- [ ] Beta"}
         assert project.markers == ["x", "x"]
@@ -4780,6 +5458,39 @@ class TestMigrationOfFormat3:
         assert alpha["commit"] == commit
         assert alpha["summary"] == "Added alpha"
         assert alpha["files"] == ["alpha"]
+
+
+class TestMigrationOfOneFormat:
+    def test_completed_plan_resumes_with_its_options_and_report(self, project):
+        expected = load_fixture(project, "4-completed")["report"]
+        assert json.loads(project.run("report", "--json")) == expected
+        project.write("PLAN.md", "- [x] Alpha\n- [ ] Beta\n")
+        project.run("resume")
+        assert "Agent note" in project.prompts[0]
+        assert project.list_committed_tasks() == ["Alpha", "Beta"]
+        assert project.get_report_tasks()[0] == expected["tasks"][0]
+
+    def test_checkpoint_of_a_paused_task_remains_after_the_old_refs_are_deleted(self, project):
+        load_fixture(project, "4-uncommitted")
+        project.prepare(None, run_bash(BARRIER), run_bash("git gc -q --prune=now; rm alpha"))
+        process = project.start_until_barrier("resume", "--max-iterations", 9)
+        upgrade_step = re.search(r"git for-each-ref .*--stdin", (ROOT / "README.md").read_text())
+        project.shell(upgrade_step[0].replace("\\|", "|"))  # A table escapes the pipe.
+        project.release_barrier()
+        project.shell(find_restore_command(project.finish(process)))
+        assert project.read("alpha") == "first\n"
+        assert "Half of beta" in project.prompts[0]
+        assert project.shell("git for-each-ref refs/piloop").count("\n") == 1
+
+    def test_ignored_file_that_format_4_allowed_is_excluded_after_a_resume(self, project):
+        load_fixture(project, "4-paused")
+        state = json.loads(project.read(".piloop/state.json"))
+        state["work_tree"]["allowed_paths"] = ["secrets.yml"]
+        project.write(".piloop/state.json", json.dumps(state))
+        project.shell("echo secrets.yml | tee .gitignore secrets.yml")
+        project.prepare(None, overwrite_gitignore())
+        project.run("resume", "--max-iterations", 4, code=EXIT_LIMIT)
+        assert project.read_tree().keys() == {".gitignore", "PLAN.md", "old", "alpha", "gamma"}
 
     def test_tasks_closed_before_a_crash_are_listed_instead_of_restored(self, project):
         load_fixture(project, "3-guarded")
@@ -4819,7 +5530,7 @@ RESTORE_COMMAND = re.compile(r"git -C \S+ restore --source=(?P<tree>\w+)[^`\n]*"
 MAX_SIMULATED_ITERATIONS = 60
 MAX_SIMULATED_RUNS = 25
 
-ENDINGS = {
+ENDING_WEIGHTS = {
     "complete": 5,
     "fails_check": 2,
     "fails_review": 2,
@@ -4827,7 +5538,7 @@ ENDINGS = {
     "continue": 2,
     "no_decision": 1,
     "timeout": 1,
-}  # The values are weights.
+}
 CLEAN_COMMAND = "git clean -qfd -e data -e PLAN.md"
 # The side effects that precede the attempt's work.
 DISCARDING_COMMANDS = {
@@ -4907,7 +5618,7 @@ NAMED_SCENARIOS = {
 
 
 def generate_attempt(generator, is_goal):
-    endings = dict(ENDINGS)
+    endings = dict(ENDING_WEIGHTS)
     side_effects = SIDE_EFFECTS
     if is_goal:  # A goal has no plan, and completes only after its generated attempts.
         del endings["complete"], endings["fails_review"]
@@ -5049,7 +5760,7 @@ class Ledger:
 
 
 class SimulatedAgent:
-    """Plays the agent and the reviewer. It makes the scenario's attempts, and then correct ones.
+    """Simulates the agent and the reviewer: the scenario's attempts, and then correct ones.
 
     It does not depend on piloop's wording. An attempt starts with a new session, or with a user
     message after the previous attempt's last step. Any other user message is ignored.
@@ -5105,7 +5816,7 @@ class SimulatedAgent:
         self.ledger.clear_verification(self.task)
         if attempt.side_effect == "delete_task":
             self.ledger.has_agent_removed_plan_text = True
-        if attempt.side_effect == "hidden_mark_all":  # To piloop, it looks like the user's edit.
+        if attempt.side_effect == "hidden_mark_all":  # piloop attributes it to the user.
             self.ledger.record_cancelled_plan_restore()
         file = f"work_{self.task}_{self.attempt_count}.txt"
         self.steps = []
@@ -5149,7 +5860,7 @@ class SimulatedAgent:
             case "block":
                 return [decide("block", "Which port?")]
             case "continue":
-                return [continue_after(0)]
+                return [decide_continue(0)]
             case "no_decision":
                 return [NO_DECISION, NO_DECISION]  # The second answers the reminder.
             case "timeout":
