@@ -1,7 +1,7 @@
 """Measure piloop beside piocloop 0.1.6 and a baseline client, on the real pi with a scripted model.
 
 `make bench` runs all of them with the Python in which piocloop is installed. It needs Linux, for
-/proc, and the git history, for releases 2.0 and 3.0. `ARGS` selects keys of `BENCHMARKS`:
+/proc, and the git history, for releases 3.0 and 4.0. `ARGS` selects keys of `BENCHMARKS`:
 `make bench ARGS=scale` times piloop on large inputs.
 """
 
@@ -28,8 +28,8 @@ from fake_pi import Json, ModelRequest, Script, decide, run_bash  # noqa: E402
 
 PILOOP = [sys.executable, str(ROOT / "piloop.py")]
 PEER = [sys.executable, "-m", "piocloop"]
-RELEASE_2_COMMIT = "a894324"
 RELEASE_3_COMMIT = "b51dcd6"
+RELEASE_4_COMMIT = "fbada08"
 ROUND_COUNT = 5
 EXIT_BLOCKED = 3
 EXIT_LIMIT = 4
@@ -441,14 +441,14 @@ def measure_peer_megabytes() -> float:
 def measure_speed() -> None:
     commit_options = "--check", "true", "--commit"
     rounds: list[list[float]] = []
-    with extract_release(RELEASE_3_COMMIT) as release_3:
+    with extract_release(RELEASE_4_COMMIT) as release_4:
         for _ in range(ROUND_COUNT):
             results = [
                 measure_100_tasks(sys.executable, "-c", BASELINE_CLIENT, prepare=prepare_baseline),
                 measure_100_tasks(*PILOOP, "run"),
-                measure_100_tasks(*release_3, "run"),
+                measure_100_tasks(*release_4, "run"),
                 measure_100_tasks(*PILOOP, "run", *commit_options),
-                measure_100_tasks(*release_3, "run", *commit_options),
+                measure_100_tasks(*release_4, "run", *commit_options),
             ]
             rounds.append([seconds for seconds, _ in results])
     baseline, plain, old_plain, commit, old_commit = map(
@@ -459,7 +459,7 @@ def measure_speed() -> None:
         ("  with no options", plain, old_plain),
         ("  with --check true --commit", commit, old_commit),
     ]:
-        ratios = f"{seconds / baseline:.2f}x the baseline's (3.0: {old_seconds / baseline:.2f}x)"
+        ratios = f"{seconds / baseline:.2f}x the baseline's (4.0: {old_seconds / baseline:.2f}x)"
         print_row(name, f"{seconds:.2f} s, {ratios}")
 
 
@@ -474,23 +474,27 @@ def measure_peer() -> None:
     peer_megabytes = measure_peer_megabytes()
     ratio = f"{megabytes / peer_megabytes:.2f}x piocloop's {peer_megabytes:.1f} MB"
     print_row("Peak memory on 100 tasks", f"{megabytes:.1f} MB, {ratio}")
+    with extract_release(RELEASE_4_COMMIT) as release_4:
+        _, old_megabytes = measure_100_tasks(*release_4, "run")
+    print_row("", f"{megabytes / old_megabytes:.2f}x release 4.0's {old_megabytes:.1f} MB")
 
 
 def measure_status() -> None:
     with (
-        extract_release(RELEASE_2_COMMIT) as release_2,
+        extract_release(RELEASE_4_COMMIT) as release_4,
         create_project() as project,
         create_project() as old_project,
         project.start_waiting_goal(PILOOP) as process,
-        old_project.start_waiting_goal(release_2),
+        old_project.start_waiting_goal(release_4) as old_process,
     ):
         pairs = [
-            (project.measure(*PILOOP, "status"), old_project.measure(*release_2, "status"))
+            (project.measure(*PILOOP, "status"), old_project.measure(*release_4, "status"))
             for _ in range(101)
         ]
         new, old = map(statistics.median, zip(*pairs, strict=True))
-        print_row("status", f"{new:.3f} s, {new / old:.2f}x release 2.0's")
-        print_row("CPU while waiting", f"{measure_cpu_percent(process.pid):.3f} %")
+        print_row("status", f"{new:.3f} s, {new / old:.2f}x release 4.0's")
+        new, old = measure_cpu_percent(process.pid), measure_cpu_percent(old_process.pid)
+        print_row("CPU while waiting", f"{new:.3f} %, {new / old:.2f}x release 4.0's")
 
 
 def measure_growth() -> None:
@@ -565,9 +569,9 @@ def measure_checkpoints() -> None:
         "10 tasks among 50,000 untracked files": measure_untracked_files,
         "1 commit: 5,000 formerly ignored files, 1 deleted": measure_formerly_ignored_files,
     }
-    with extract_release(RELEASE_3_COMMIT) as release_3:
+    with extract_release(RELEASE_4_COMMIT) as release_4:
         for name, measure in workloads.items():
-            print_row(name, f"{measure(PILOOP):.2f} s (3.0: {measure(release_3):.2f} s)")
+            print_row(name, f"{measure(PILOOP):.2f} s (4.0: {measure(release_4):.2f} s)")
 
 
 def measure_scale() -> None:
