@@ -31,10 +31,7 @@ lazy import difflib
 lazy import errno
 lazy import fcntl
 lazy import glob
-lazy import io
-lazy import math
 lazy import os
-lazy import queue
 lazy import re
 lazy import selectors
 lazy import shlex
@@ -56,8 +53,11 @@ lazy from dataclasses import dataclass, field, fields, is_dataclass
 lazy from datetime import datetime
 lazy from enum import StrEnum
 lazy from functools import cache, cached_property, lru_cache, partial
+lazy from io import FileIO, StringIO
 lazy from itertools import batched, islice, pairwise, starmap, takewhile
 lazy from json import dumps, loads
+lazy from math import inf
+lazy from os import fsdecode, fsencode
 lazy from os.path import (
     abspath,
     basename,
@@ -70,6 +70,8 @@ lazy from os.path import (
     relpath,
 )
 lazy from pathlib import Path
+lazy from queue import Full, Queue
+lazy from signal import SIGCONT, SIGHUP, SIGINT, SIGTERM
 lazy from time import localtime, monotonic, sleep, strftime, time, time_ns
 lazy from typing import Any, NamedTuple, NoReturn, cast, dataclass_transform, get_args, get_origin
 
@@ -151,12 +153,13 @@ class Phase(StrEnum):
     CLOSED = "closed"
 
 
+WORKING, REVIEWING, ACCEPTING, BLOCKING, FINALIZED, CLOSED = Phase
 NEXT_PHASES = frozendict(
-    working=[Phase.REVIEWING, Phase.ACCEPTING, Phase.BLOCKING, Phase.FINALIZED],
-    reviewing=[Phase.ACCEPTING, Phase.BLOCKING, Phase.FINALIZED],
-    accepting=[Phase.BLOCKING, Phase.FINALIZED],
-    blocking=[Phase.FINALIZED],
-    finalized=[Phase.CLOSED],
+    working=[REVIEWING, ACCEPTING, BLOCKING, FINALIZED],
+    reviewing=[ACCEPTING, BLOCKING, FINALIZED],
+    accepting=[BLOCKING, FINALIZED],
+    blocking=[FINALIZED],
+    finalized=[CLOSED],
     closed=[],
 )
 
@@ -304,7 +307,8 @@ def declare_option[T](default: T, metavar: str, traits: str, doc: str) -> T:
 
     `metavar` selects the parser. The first word of `traits` is the group in the help. The others
     are "plan" or "goal" (applies only to that objective), "update" (accepted by that command),
-    "positive", and "forward" (passed to pi).
+    "positive", "forward" (passed to pi), "verifier" (named in the start line), and "safeguard"
+    (a new loop warns if only the previous one had it).
     """
     metadata = {"metavar": metavar, "traits": traits}
     if isinstance(default, list):
@@ -337,12 +341,20 @@ class Options:
         "", "FILE", "objective goal", "pi conversation that a goal continues; '' starts one"
     )
     check: str = declare_option(
-        "", "CMD", "verification update", "shell command that must pass before work is done"
+        "",
+        "CMD",
+        "verification update verifier safeguard",
+        "shell command that must pass before work is done",
     )
-    review: bool = declare_option(False, "", "verification", "have a new session review the work")
+    review: bool = declare_option(
+        False, "", "verification verifier safeguard", "have a new session review the work"
+    )
     review_model: str = declare_option("", "MODEL", "verification", "--review, on this model")
     commit: bool = declare_option(
-        False, "", "verification", "commit accepted work; move blocked work to a backup branch"
+        False,
+        "",
+        "verification verifier safeguard",
+        "commit accepted work; move blocked work to a backup branch",
     )
     max_iterations: int = declare_option(
         100, "N", "limits update positive", "pause after N iterations in total (100)"
@@ -354,10 +366,17 @@ class Options:
         "block a task, or pause a goal, after N iterations without progress (3)",
     )
     max_duration: float = declare_option(
-        0.0, "DURATION", "limits update", "pause this long after the start (24h for a goal)"
+        0.0,
+        "DURATION",
+        "limits update safeguard",
+        "pause this long after the start (24h for a goal)",
     )
-    max_cost: float = declare_option(0.0, "USD", "limits update", "pause at this total cost")
-    max_tokens: int = declare_option(0, "N", "limits update", "pause at this total of tokens")
+    max_cost: float = declare_option(
+        0.0, "USD", "limits update safeguard", "pause at this total cost"
+    )
+    max_tokens: int = declare_option(
+        0, "N", "limits update safeguard", "pause at this total of tokens"
+    )
     iteration_timeout: float = declare_option(
         1800.0, "DURATION", "timeouts update positive", "abort an attempt or a check after (30m)"
     )
@@ -373,7 +392,7 @@ class Options:
     on_attention: str = declare_option(
         "",
         "CMD",
-        "output update",
+        "output update safeguard",
         "shell command to run when the loop ends or pauses itself; its input is `status --json`",
     )
     log: str = declare_option("", "PATH", "output", "also append the output to this file")
@@ -434,7 +453,7 @@ class IterationRecord(Usage):
     key: TaskKey = TaskKey()
     checkbox_keys: list[TaskKey] = field(default_factory=list)  # Assigned to the agent.
     retry: Retry = Retry.NEW_SESSION
-    phase: Phase = Phase.WORKING
+    phase: Phase = WORKING
     # The default applies if the process dies before an outcome is recorded.
     outcome: Outcome = Outcome.INTERRUPTED
     decision: DecisionKind = DecisionKind.NONE
@@ -465,11 +484,11 @@ class IterationRecord(Usage):
 
     @property
     def is_active(self) -> bool:
-        return self.phase in (Phase.WORKING, Phase.REVIEWING, Phase.ACCEPTING)
+        return self.phase in (WORKING, REVIEWING, ACCEPTING)
 
     @property
     def is_closed(self) -> bool:
-        return self.phase == Phase.CLOSED
+        return self.phase == CLOSED
 
     @property
     def is_completed(self) -> bool:
@@ -503,8 +522,7 @@ class WorkTreeState:
     base: Checkpoint = field(default_factory=Checkpoint)  # The task's initial state.
     pause: Checkpoint = field(default_factory=Checkpoint)  # Set only while the loop is paused.
     allowed_paths: list[str] = field(default_factory=list)  # Staged by the user; never excluded.
-    task_paths: list[str] = field(default_factory=list)  # Not excluded until the task ends.
-    ref_prefix: str = ""  # The ref that protects checkpoints; empty before the first checkpoint.
+    ref_prefix: str = ""  # Not empty after the first checkpoint.
 
 
 @declare_dataclass
@@ -540,7 +558,7 @@ class LoopState:
     latest_summary: str = ""
     pending_pauses: dict[Cause, list[str]] = field(default_factory=dict)  # Lines of evidence.
     # The last record is stored here, so that it and the totals are written atomically.
-    record: IterationRecord = field(default_factory=partial(IterationRecord, phase=Phase.CLOSED))
+    record: IterationRecord = field(default_factory=partial(IterationRecord, phase=CLOSED))
     record_count: int = 0  # Lines of records.jsonl beyond this count were left by a crash.
 
     @property
@@ -643,11 +661,11 @@ OUT_OF_SCOPE_TITLE = (
     r"|future(?: work| tasks| items| enhancements| improvements| considerations| ideas)?"
     r"|later|someday|icebox)"
 )
-# The end of the heading, or a remark: in final parentheses, or after a colon or a dash.
-TITLE_SUFFIX = r"""(?x: [\s*_]* (?:
-      (?: \( [^()]* \) )? (?: \x1b\[[\d;]*m | [\W_] )*+ $
-    | : (?![:\w]) | [\u2013\u2014] | -+\s ) )"""
-OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?:{OUT_OF_SCOPE_TITLE}(?: and |[ /&,]+)?)+{TITLE_SUFFIX}"
+# The end of the heading, or a remark: in final brackets, or after a colon or a dash.
+TITLE_SUFFIX = r"""(?x:
+    [\s*_]*+ (?: \( (?: [^()] | \([^()]*\) )*+ \) | \[[^]]*\] | <!--.*--> )? [\s*_]*+
+    (?: (?: \x1b\[[\d;]*m | [\W_] )*+ $ | : (?![:\w]) | [\u2013\u2014] | -+\s ) )"""
+OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?:{OUT_OF_SCOPE_TITLE}(?: and |[ /&,]*))++{TITLE_SUFFIX}"
 
 
 class PlanNode:
@@ -825,7 +843,7 @@ class Plan:
     def __init__(self, text: str, unit: str = "auto"):
         self.text = text
         self.unit = unit
-        self.lines = io.StringIO(text, newline="").readlines()
+        self.lines = StringIO(text, newline="").readlines()
         parser = PlanParser(self.lines)
         self.nodes = parser.nodes
         self.states = {node: node.state for node in self.nodes if node.has_checkbox}
@@ -1206,6 +1224,10 @@ def format_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def list_enabled_flags(options: Options, trait: str) -> Words:
+    return [format_flag(name) for name in list_options(trait) if getattr(options, name)]
+
+
 def format_limit(name: str, value: float) -> str:
     text = format_duration(value) if name == "max_duration" else f"{round(value, 6):.15g}"
     return f"{format_flag(name)} {text}"
@@ -1506,10 +1528,8 @@ def render_status(state: LoopState) -> list[LogLine]:
     lines = [("warn", f"note not delivered: {note}") for note in state.pending_notes]
     lines += [("warn", line) for warning in exit.warnings for line in warning.splitlines()]
     lines += [("backup", line) for line in exit.backups]
-    if exit.cause or exit.status not in (
-        Status.BLOCKED,
-        Status.STALLED,
-    ):  # Else they are in the evidence.
+    # Otherwise `exit.evidence` lists the blocked tasks.
+    if exit.cause or exit.status not in (Status.BLOCKED, Status.STALLED):
         lines += [("blocked", line) for line in state.blocked_tasks]
     lines.append((exit.status.upper(), f"{headline} | {format_usage(state.totals)}"))
     details = list(filter(None, exit.evidence.splitlines()))
@@ -1521,7 +1541,7 @@ def render_steer_command(program: str, answer_prefix: str) -> str:
 
 
 def list_next_commands(state: LoopState, program: str) -> Lines:
-    """Return the shell commands that, in order, get past the current status."""
+    """Return the shell commands that, in order, resolve the status and resume the loop."""
     exit = state.exit
     if state.has_ended:
         return []
@@ -1576,7 +1596,7 @@ class TaskResult:
         if blocked and not self.is_question:
             self.summary = get_block_reason(blocked[0])
             self.evidence = get_last_nonempty(map(describe_failure, records))
-        self.is_retryable = can_reopen_task(blocked, self.last)
+        self.can_reopen = can_reopen_task(blocked, self.last)
         self.name = shorten_text(text, 100)  # For an answer: all tasks get each note.
         if records and not self.last.key.is_unique:
             self.name = f"{self.last.key.scope.split(' > ')[-1]}, {self.name}"
@@ -1612,7 +1632,7 @@ class TaskResult:
             paragraphs.append(render_code_block("Reason:", reason))
         if self.branch:
             paragraphs.append(f"To restore its changes, {RESTORE_HINT.format(self.branch)}.")
-        if self.is_retryable:
+        if self.can_reopen:
             command = render_steer_command(program, f"{self.name}: ")
             title = "To answer:" if self.is_question else "To give a hint:"
             paragraphs.append(render_code_block(title, command))
@@ -1874,8 +1894,8 @@ def get_retry_delay(
     if error.category == UNKNOWN:
         limit = min(limit, MAX_BACKOFF_SECONDS)
     remaining = limit - elapsed
-    if error.delay >= remaining or failure_count > MAX_RETRIES.get(error.category, math.inf):
-        return math.inf
+    if error.delay >= remaining or failure_count > MAX_RETRIES.get(error.category, inf):
+        return inf
     # A provider that keeps stating a short delay is also subject to the backoff.
     backoff = get_backoff_seconds(failure_count - 1 if error.delay else failure_count)
     return min(max(error.delay, backoff), remaining)
@@ -1936,9 +1956,8 @@ def build_blocked_marker(record: IterationRecord, attempt_count: int) -> str:
         text = shorten_text(record.summary, 300).translate(str.maketrans("[]", "()"))
         reason = re.sub(INLINE_MARKUP, r"\\\g<0>", text)  # A formatter would rewrite it.
     else:
-        reason = (
-            f"auto-blocked after {format_count(attempt_count, 'attempt')}; {describe_stall(record)}"
-        )
+        attempts = format_count(attempt_count, "attempt")
+        reason = f"auto-blocked after {attempts}; {describe_stall(record)}"
     return f"[BLOCKED: {reason}]"
 
 
@@ -2027,12 +2046,12 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
     exit = LoopExit(Status.BLOCKED)
     lines = []
     for result in blocked:
-        hint = "" if result.is_retryable else " (to run it, edit its marker)"
+        hint = "" if result.can_reopen else " (to run it, edit its marker)"
         lines.append(describe_blocked_task(result.text, result.blocked_checkboxes[0]) + hint)
-        if result.is_question or not result.is_retryable:  # piloop did not write this reason.
+        if result.is_question or not result.can_reopen:  # piloop did not write this reason.
             exit.origin = Origin.AGENT
     exit.evidence = format_items(lines, "\n")
-    retryable = [result for result in blocked if result.is_retryable]
+    retryable = [result for result in blocked if result.can_reopen]
     questions = [result for result in retryable if result.is_question][:MAX_QUESTIONS]
     headline = join_nonempty(". Question: ", reason, *(item.summary for item in questions[:1]))
     exit.summary = join_nonempty(": ", f"{summary}, {len(blocked)} blocked", headline)
@@ -2088,7 +2107,7 @@ def read_raw_text(path: str | Path, max_bytes: int = -1) -> str:
     """Return text that `write_atomically` writes back byte for byte, or "" if there is no file."""
     if isfile(path):  # Opening a FIFO would block.
         with suppress(FileNotFoundError), open(path, "rb") as file:
-            return os.fsdecode(file.read(max_bytes))
+            return fsdecode(file.read(max_bytes))
     return ""
 
 
@@ -2105,7 +2124,7 @@ def remove_file(path: str | Path) -> None:
 def write_text(path: str | Path, text: str, mode: str, sync: bool = True) -> None:
     """Write to a file. A new one gets the mode 0600."""
     with open(path, mode, opener=partial(os.open, mode=0o600)) as file:
-        file.write(os.fsencode(text))
+        file.write(fsencode(text))
         if sync:
             file.truncate()
             os.fsync(file.fileno())
@@ -2304,11 +2323,11 @@ def migrate_format_3_record(record: Json) -> None:
         record["outcome"] = Outcome.UNCONFIRMED
         record["observations"] = {"processes": [record["output"]]}
     if record.get("is_closed"):
-        record["phase"] = Phase.CLOSED
+        record["phase"] = CLOSED
     elif record["is_finalized"]:
-        record["phase"] = Phase.FINALIZED
+        record["phase"] = FINALIZED
     elif record.get("is_verified") or record.get("commit_parent"):
-        record["phase"] = Phase.ACCEPTING
+        record["phase"] = ACCEPTING
 
 
 def migrate_to_format_4(state: Json, records: list[Json]) -> None:
@@ -2322,7 +2341,7 @@ def migrate_to_format_4(state: Json, records: list[Json]) -> None:
     }
     checkpoints["pause"]["staged_exclusions"] = git.get("agent_staged", [])
     if checkpoints["review"]["tree"]:
-        records[-1]["phase"] = Phase.REVIEWING
+        records[-1]["phase"] = REVIEWING
     records[-1]["session"] = state["session"]
     exit = state["exit"]
     if exit.get("has_question"):
@@ -2608,9 +2627,9 @@ class Logger:
     unwritten_texts: dict[str, str] = {}  # By the path of a log file.
 
     @cached_property
-    def stdout_queue(self) -> queue.Queue[str]:
+    def stdout_queue(self) -> Queue[str]:
         # O_NONBLOCK is not an option: the user's shell shares the file description.
-        lines: queue.Queue[str] = queue.Queue(5000)
+        lines: Queue[str] = Queue(5000)
 
         def write_stdout() -> None:
             while True:
@@ -2634,7 +2653,7 @@ class Logger:
                 self.unwritten_texts[path] = unwritten_text
             except OSError as error:
                 self.error = error
-        with suppress(queue.Full):
+        with suppress(Full):
             self.stdout_queue.put_nowait(line)
 
 
@@ -2694,7 +2713,7 @@ class Reactor:
     def wait_until(
         self,
         condition: Callable[[], object],
-        timeout: float = math.inf,
+        timeout: float = inf,
         interruptible: bool = False,
     ) -> bool:
         """Return True when `condition` holds, or False after `timeout` seconds."""
@@ -2766,7 +2785,7 @@ class ChildProcess:
         )
         reactor.children.add(self)
         pipes = self.process.stdin, self.process.stdout, self.process.stderr
-        self.stdin, stdout, stderr = cast(tuple[io.FileIO, ...], pipes)
+        self.stdin, stdout, stderr = cast(tuple[FileIO, ...], pipes)
         self.readers = {stdout: on_stdout or self.append_output, stderr: self.append_output}
         for pipe in self.stdin, stdout, stderr:
             os.set_blocking(pipe.fileno(), False)
@@ -2781,7 +2800,7 @@ class ChildProcess:
     def get_output(self) -> str:
         return sanitize_text(self.output.decode(errors="replace")).strip()
 
-    def read_pipe(self, pipe: io.FileIO) -> bool:
+    def read_pipe(self, pipe: FileIO) -> bool:
         data = None if pipe.closed else pipe.read(64 * KB)
         if data:
             self.readers[pipe](data)
@@ -2815,7 +2834,7 @@ class ChildProcess:
         return self not in reactor.children
 
 
-def unregister_pipe(pipe: io.FileIO) -> io.FileIO:
+def unregister_pipe(pipe: FileIO) -> FileIO:
     with suppress(KeyError, ValueError):
         reactor.selector.unregister(pipe)
     return pipe
@@ -2834,14 +2853,14 @@ def send_signal(pid: int, number: int) -> None:
 
 def read_process_file(pid: int, name: str) -> str:
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return os.fsdecode(file.readall())
+        return fsdecode(file.readall())
     return ""
 
 
 def run_ps(options: str) -> dict[int, str]:
     command = ["ps", options, "-o", "pid=", "-o", "command="]
     output = subprocess.run(command, capture_output=True, timeout=60, start_new_session=True).stdout
-    rows = [os.fsdecode(line).strip().partition(" ") for line in output.splitlines()]
+    rows = [fsdecode(line).strip().partition(" ") for line in output.splitlines()]
     return {int(pid): text for pid, _, text in rows if pid.isdigit()}
 
 
@@ -2897,8 +2916,8 @@ def terminate_processes(tag: str, group_id: int = 0, is_logged: bool = False) ->
             if pid not in signaled:
                 signaled.add(pid)
                 log_process("process", f"terminating {pid}: {shorten_text(command)}")
-                send_signal(pid, signal.SIGTERM)
-                send_signal(pid, signal.SIGCONT)  # A stopped process does not handle SIGTERM.
+                send_signal(pid, SIGTERM)
+                send_signal(pid, SIGCONT)  # A stopped process does not handle SIGTERM.
             elif reactor.clock > started_at + 2 or reactor.is_forced:
                 send_signal(pid, signal.SIGKILL)
         reactor.sleep(0.02)
@@ -3138,7 +3157,11 @@ class PlanTracker:
     def begin_iteration(self, plan: Plan, record: IterationRecord) -> None:
         self.initial_plan = self.keyed_plan = plan
         self.guard.assigned_keys = record.checkbox_keys
-        self.store.directory.write(PLAN_COPY_FILE, plan.text)
+        self.save_copy()
+
+    def save_copy(self) -> None:
+        """Copy the version of the plan that was last read."""
+        self.store.directory.write(PLAN_COPY_FILE, self.file.plan.text)
 
     def reload_plan(self) -> Plan:
         """Read the plan, and update the progress and the current task's keys."""
@@ -3255,11 +3278,11 @@ class Controller:
         self.state = store.state
         self.options = store.state.options
         self.pending_notes = store.state.pending_notes
-        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        is_under_nohup = signal.getsignal(SIGHUP) == signal.SIG_IGN
         self.ignores_hangup = self.state.is_detached or is_under_nohup
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGQUIT:
+        for number in SIGINT, SIGTERM, signal.SIGQUIT:
             signal.signal(number, self.handle_termination)
-        signal.signal(signal.SIGHUP, lambda *_: setattr(logger, "is_stdout_closed", True))
+        signal.signal(SIGHUP, lambda *_: setattr(logger, "is_stdout_closed", True))
         signal.signal(signal.SIGTSTP, self.handle_suspend)
         reactor.raise_interrupt = self.raise_interrupt
         logger.options = self.options
@@ -3272,7 +3295,7 @@ class Controller:
 
     def handle_suspend(self, *_: object) -> None:
         """Stop the children too: otherwise pi would call the model with no limit enforced."""
-        for number in signal.SIGSTOP, signal.SIGCONT:
+        for number in signal.SIGSTOP, SIGCONT:
             for child in reactor.children:
                 send_signal(-child.process.pid, number)
             os.kill(os.getpid(), number)
@@ -3308,7 +3331,7 @@ class Controller:
     def raise_deferred_exit(self) -> None:
         if logger.is_stdout_closed and self.options.goal and not self.ignores_hangup:
             summary = "Received SIGHUP, or stdout was closed."
-            raise LoopExit(Status.INTERRUPTED, summary, signal_number=signal.SIGHUP)
+            raise LoopExit(Status.INTERRUPTED, summary, signal_number=SIGHUP)
         if self.deferred_exit:
             raise self.deferred_exit
 
@@ -3508,9 +3531,10 @@ type TreeChanges = dict[str, Change]
 
 
 class WorkTreeStatus:
+    head = ""  # The empty tree if HEAD is unborn.
+    branch = ""
+
     def __init__(self) -> None:
-        self.head = ""  # The empty tree if HEAD is unborn.
-        self.branch = ""
         self.changes: dict[str, str] = {}  # The "XY" code of `git status`, by path.
         self.excluded: dict[str, tuple[Exclusion, str]] = {}  # With what the rule matched.
         self.staged_exclusions: Paths = []  # The excluded paths that the index has.
@@ -3537,12 +3561,12 @@ def run_git(arguments: Words, stdin: str = "", **environment: str | None) -> str
         try:
             child = ChildProcess(command, "git", environment, output.extend)
         except FileNotFoundError as error:
-            raise GitError(Status.BLOCKED, "Install git 2.34 or later.", str(error)) from error
-        child.write(os.fsencode(stdin), close=True)
+            raise GitError(Status.BLOCKED, "git was not found. Install git.", str(error)) from error
+        child.write(fsencode(stdin), close=True)
         if not reactor.wait_until(child.has_exited, GIT_TIMEOUT_SECONDS):
             terminate_processes(child.tag)
         if child.process.returncode == 0:
-            return os.fsdecode(output.take_bytes()).removesuffix("\n")
+            return fsdecode(output.take_bytes()).removesuffix("\n")
         if not wait_for_index_lock(child.get_output()):
             break
     evidence = get_output_tail(child.get_output()) or shorten_text(shlex.join(command))
@@ -3684,12 +3708,17 @@ class GitRepository:
                 counts[path] = int(added) + int(deleted)
         return counts
 
-    def list_moved_paths(self, old: str, new: str) -> PathSet:
-        """Return the paths whose contents are at another path, even if edited since."""
+    def list_moved_paths(self, old: str, new: str, created: Paths) -> PathSet:
+        """Return the paths that were moved, also if edited, unless to a path in `created`."""
         changes = self.diff_trees(old, new)
         entries = {change.new for change in changes.values() if not change.is_deletion}
         renames = self.list_diff_fields("-M25% --diff-filter=R --name-status", old, new)
-        return {path for path in changes if changes[path].old in entries}.union(renames[1::3])
+        moved = {path for path in changes if changes[path].old in entries}
+        return moved.union(
+            source
+            for _, source, target in batched(renames, 3, strict=True)
+            if target not in created
+        )
 
     @contextmanager
     def create_temporary_index(self) -> Iterator[str]:
@@ -3759,14 +3788,11 @@ def get_file_identity(path: str | Path) -> str:
 
 
 def has_parallel_move(old: str, new: str, status: WorkTreeStatus) -> bool:
-    """Return whether the change of prefix from path `old` to `new` also moved a tracked file."""
+    """Return whether the change of prefix from path `old` to `new` moved most tracked files."""
     while old and old[-1:] == new[-1:]:
         old, new = old[:-1], new[:-1]
-    return any(
-        new + path.removeprefix(old) in status.added
-        for path in status.deleted
-        if path.startswith(old)
-    )
+    targets = {new + path.removeprefix(old) for path in status.deleted if path.startswith(old)}
+    return len(targets & status.added) > len(targets) / 2  # Two packages may share one name.
 
 
 def get_parent_directory(path: str) -> str:
@@ -3816,6 +3842,8 @@ def list_oversized_groups(sizes: dict[str, int]) -> Paths:
 class WorkTree:
     """Applies the exclusions to the status, and saves checkpoints of the included files."""
 
+    session_file = ""  # pi's `sessionDir` setting can put transcripts into the project.
+
     def __init__(
         self, git: GitRepository, state: WorkTreeState, options: Options, directory: StateDirectory
     ):
@@ -3823,10 +3851,10 @@ class WorkTree:
         self.state = state
         self.options = options
         self.directory = directory
-        self.session_file = ""  # pi's `sessionDir` setting can put transcripts into the project.
         self.output_files = os.fstat(1), os.fstat(2)
         # The paths that git has ignored in this loop, and the identities of the current files.
         self.ignored: set[str] = set()
+        self.task_paths: Paths = []  # Ignored files that the current task may un-ignore.
         self.omitted: PathSet = set()  # Large files, and results of `get_parent_directory`.
 
     @property
@@ -3916,22 +3944,21 @@ class WorkTree:
         objects = self.git.run("hash-object --stdin-paths", stdin=stdin).split()
         return [path for path, name in zip(paths, objects, strict=True) if name in deleted_objects]
 
+    def is_omitted(self, path: str) -> bool:
+        return path in self.omitted or get_parent_directory(path) in self.omitted
+
     def omit_large_data(self, status: WorkTreeStatus) -> None:
         """An omission also applies to later checkpoints, so that they remain comparable."""
-
-        def is_omitted(path: str) -> bool:
-            return path in self.omitted or get_parent_directory(path) in self.omitted
-
         untracked = [path for path, code in status.changes.items() if code == UNTRACKED]
         sizes = {
             path: get_file_size(f"{self.git.root}/{path}")
             for path in untracked
-            if not is_omitted(path) and not re.search(GENERATED_PATH, path)
+            if not self.is_omitted(path) and not re.search(GENERATED_PATH, path)
         }
         if groups := list_oversized_groups(sizes):
             log("warn", f"checkpoints omit large untracked data: {format_items(sorted(groups))}")
             self.omitted.update(groups)
-        for path in filter(is_omitted, untracked):
+        for path in filter(self.is_omitted, untracked):
             del status.changes[path]
 
     def read_status(self) -> WorkTreeStatus:
@@ -3964,7 +3991,7 @@ class WorkTree:
         self, status: WorkTreeStatus, new_paths: PathSet, committed: Paths
     ) -> None:
         """`committed` has those of `new_paths` that are in the agent's commits."""
-        for path in sorted(new_paths.difference(self.state.allowed_paths, self.state.task_paths)):
+        for path in sorted(new_paths.difference(self.state.allowed_paths, self.task_paths)):
             if exclusion := self.find_exclusion(path, status):
                 status.excluded[path] = exclusion
         movable = [path for path in status.excluded if not re.search(GENERATED_PATH, path)]
@@ -4028,7 +4055,7 @@ class WorkTree:
     def set_base(self, checkpoint: Checkpoint) -> None:
         """Replace the base between two tasks. The next task replaces an empty one."""
         self.state.base = checkpoint
-        self.state.task_paths = []
+        self.task_paths = []
 
     def has_uncommitted_work(self, status: WorkTreeStatus) -> bool:
         return not self.own_paths.issuperset(status.changes)
@@ -4039,10 +4066,14 @@ class WorkTree:
         return {
             path: change
             for path, change in self.git.diff_trees(old, new).items()
-            if path.startswith(prefix) and path not in self.plan_paths
+            if path.startswith(prefix)
+            and path not in self.plan_paths
+            and not (change.is_deletion and self.is_omitted(path))
         }
 
-    def list_lost_paths(self, before: Checkpoint, after: Checkpoint, was_discarded: bool) -> Paths:
+    def list_lost_paths(
+        self, before: Checkpoint, after: Checkpoint, was_discarded: bool, created: Paths
+    ) -> Paths:
         """Return the files whose uncommitted changes in `before` are missing from `after`."""
         git = self.git
         # A discarding git command also reaches the files outside the loop's directory.
@@ -4059,14 +4090,15 @@ class WorkTree:
                     lost.add(path)
             elif changes[path].new == uncommitted[path].old:
                 lost.add(path)
-            elif not uncommitted[path].is_addition:  # git cannot revert a file that HEAD lacks.
+            # git cannot revert a file that HEAD lacks, and others edit the files outside `prefix`.
+            elif not uncommitted[path].is_addition and path.startswith(self.prefix):
                 edited.append(path)
         if was_discarded and edited:
             from_head = git.count_changed_lines(before.head, after.tree)
             from_checkpoint = git.count_changed_lines(before.tree, after.tree)
             lost.update(path for path in edited if from_head[path] < from_checkpoint[path])
         if lost:
-            lost -= git.list_moved_paths(before.tree, after.tree)
+            lost -= git.list_moved_paths(before.tree, after.tree, created)
         return sorted(lost)
 
     def build_restore_finding(self, tree: str, paths: Paths) -> Finding:
@@ -4076,17 +4108,17 @@ class WorkTree:
             words += ["--", *paths]
         else:  # A line of output cannot hold these paths exactly.
             text = "".join(f":(literal){path}\0" for path in paths)
-            name = f"paths-{zlib.crc32(os.fsencode(text)):x}"
+            name = f"paths-{zlib.crc32(fsencode(text)):x}"
             self.directory.write(name, text)
             file = abspath(f"{STATE_DIRECTORY}/{name}")
             words += ["--pathspec-file-nul", f"--pathspec-from-file={file}"]
         return Finding(format_items(paths), shlex.join(words))
 
-    def pause(self) -> None:
-        if not self.state.pause.tree:  # Otherwise the resume failed before `resume` cleared it.
+    def save_pause_checkpoint(self) -> None:
+        if not self.state.pause.tree:  # Otherwise the resume failed before it cleared that.
             self.state.pause = self.save_checkpoint()
 
-    def resume(self, has_open_task: bool, accepts_commits: bool) -> None:
+    def accept_pause_changes(self, has_open_task: bool, accepts_commits: bool) -> None:
         """Accept what the user has staged, un-ignored or changed during the pause."""
         state = self.state
         pause = state.pause
@@ -4106,10 +4138,10 @@ class WorkTree:
         self.ignored.clear()  # Only the paths that are still ignored or excluded remain.
         self.record_ignored_files(status)
         if pause.tree and state.base.tree:
-            self.add_pause_changes(self.save_checkpoint(), accepts_commits)
+            self.update_base(self.save_checkpoint(), accepts_commits)
         state.pause = Checkpoint()
 
-    def add_pause_changes(self, now: Checkpoint, accepts_commits: bool) -> None:
+    def update_base(self, now: Checkpoint, accepts_commits: bool) -> None:
         """Add the changes made during the pause to the base, so that they are not the task's."""
         git = self.git
         base, pause = self.base, self.state.pause
@@ -4330,10 +4362,7 @@ class GitCommitter(Committer):
         git = self.git
         message = render_commit_message(record.summary, "" if self.options.goal else record.task)
         # An automatic `git gc` would be terminated with the hooks' other processes.
-        words = (
-            "-c gc.auto=0 -c maintenance.auto=false"
-            " commit -q --allow-empty --cleanup=whitespace -F -"
-        )
+        words = "-c gc.auto=0 -c maintenance.auto=0 commit -qF - --allow-empty --cleanup=whitespace"
         command = ["git", "-C", str(git.root), *words.split()]
         was_repeated = False
         for _ in range(20):
@@ -4343,7 +4372,8 @@ class GitCommitter(Committer):
             self.log_branch_and_exclusions(status, record)
             self.tree.record_ignored_files(status)
             staged_tree = git.stage_changes(status)
-            if not git.diff_trees(status.head, staged_tree) and not self.should_run_hook(status):
+            has_changes = status.changes or git.diff_trees(status.head, staged_tree)
+            if not has_changes and not self.should_run_hook(status):
                 return self.accept_commit(record, status.head)
             result = run_command(command, lambda: self.options.iteration_timeout, message)
             if not result.has_failed:
@@ -4433,9 +4463,8 @@ class GitCommitter(Committer):
         target = git.overlay_tree(base.tree, git.diff_trees(base.head, tip))
         reverse = tree.list_changes(current, target)
         for path, (kind, _) in status.excluded.items():
-            if (
-                kind in UNREPORTED_EXCLUSIONS
-            ):  # Another kind in `target` was tracked, so it is restored.
+            # A file of another kind in `target` was tracked, so it is restored.
+            if kind in UNREPORTED_EXCLUSIONS:
                 reverse.pop(path, None)
         if not reverse:
             return []
@@ -4941,7 +4970,7 @@ class AgentRun:
     outage: Outage | None = None
     request_started_at: float | None = None  # While the model's reply is pending.
     reminder_count = 0
-    may_remind = True  # After a reminder, only new work allows another.
+    may_remind = True  # After a reminder, only a new, successful tool call allows another.
     truncated_count = 0  # Of consecutive replies that were cut at the model's output limit.
     has_worked = False
     has_started = False
@@ -5126,15 +5155,15 @@ class AgentRun:
             seconds = time() - started_at
             repeat_count = self.repetition.add_call(name, str(arguments), text, seconds, is_error)
             if repeat_count >= MAX_REPEATED_CALLS:
-                reason = "the agent repeated 12 consecutive tool calls"
+                reason = "the agent's tool calls were repetitions"
                 detail = shorten_text(call)
                 raise IterationError(Outcome.REPETITION, reason, detail, origin=Origin.AGENT)
             if not is_error and not repeat_count and self.prompt.role != Role.GOAL:
                 self.may_remind = self.reminder_count < MAX_REMINDERS
         elif is_error and name == DECISION_TOOL:
-            self.count_reminder(text)
+            self.consume_reminder(text)
 
-    def count_reminder(self, problem: str) -> None:
+    def consume_reminder(self, problem: str) -> None:
         """Raise unless another reminder is allowed. A validation error also serves as one."""
         if self.truncated_count == 1:
             problem = "the reply was cut at the model's output limit"
@@ -5201,12 +5230,12 @@ class AgentRunner:
             self.selector.unavailable_until.pop(client.model.name, None)
             if decision := run.decision or infer_decision():
                 return decision
-            run.count_reminder("the reply had no call of loop_decision")
+            run.consume_reminder("the reply had no call of loop_decision")
             message = REMINDER
 
     def switch_model(self, run: AgentRun, old: Model, new: Model) -> None:
         if new != old:
-            text = f"switched to {new}, because {old} is unavailable"
+            text = f"switched to {new}, because {old} failed"
             log("model", text)
             run.record.model_switches.append(text)
         self.client.set_model(new)
@@ -5321,14 +5350,14 @@ class AgentRunner:
         errors.append(error)
         delay = get_retry_delay(error, len(errors), elapsed, self.options.provider_wait)
         outage.retry_times[model] = now + delay
-        if delay == math.inf or outage.needs_fallback(error):
+        if delay == inf or outage.needs_fallback(error):
             outage.retry_times = dict.fromkeys(models, now) | outage.retry_times
             if not is_rejected:
                 seconds = error.delay or MAX_BACKOFF_SECONDS
                 self.selector.unavailable_until[model.name] = now + seconds
         next_model = min(outage.retry_times, key=outage.retry_times.__getitem__)
         delay = outage.retry_times[next_model] - now
-        if delay == math.inf:  # The fallback's error must not decide the outcome.
+        if delay == inf:  # The fallback's error must not decide the outcome.
             raise build_provider_failure(outage.errors[models[0]][-1])
         if next_model != model:
             log("error", f"{model}: {shorten_text(error.message)}")
@@ -5393,13 +5422,15 @@ CHANGED_CODE = r"""(?xm) ^[-+] [ \t]*+
     (?: (?!\s\#|\s//) . ){0,999}                                     # Up to any comment.
 """
 ASSERTION = r"""(?xi)
-      assert\w*[ (.!] | \b(?:expect|require)[._(] | \.should\b | \braises\( | \bt\.\w+\(
-    | \b(?:def|func)\ test | ^\W*(?:it|test)[(.] | [@\[]test\b        # The start of a test.
+      assert\w*[ (.!] | (?<!\.)\b(?:expect|require)[._(] | \.should\b | \braises\(
+    | \b\w?t\.(?:error|fatal|is|ok|not|true|false|throws|\w*equal)\w*\(  # Go, tape and AVA.
+    | \b(?:def|func)\ test | ^\W*(?:it|test)[(.] | [@\[:]test\b          # The start of a test.
 """
 TEST_SKIP = r"""(?x)
       \b(?:mark|pytest|unittest|self|this|describe|suite|it|test|t) \.
-        (?:[sS]kip(?:[iI]f|Unless|Test|Now|f)?|xfail|todo|only)\b
-    | \bx(?:describe|it|test)\( | @(?:skip|Disabled|Ignore) | \#\[ignore | \bskip:\ true
+        (?:[sS]kip(?:[iI]f|Unless|Test|Now|f)?|xfail|expectedFailure|todo|fixme|only)\b (?!\ =)
+    | \bx(?:describe|it|test)\( | @(?:skip|Disabled|Ignore) | \#\[ignore
+    | \b(?:skip|todo):\ (?:true|['"])
 """
 
 
@@ -5417,16 +5448,16 @@ def record_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) 
     if base.tree and (stashes := [stash for stash in now.stashes if stash not in base.stashes]):
         names = map(tree.git.list_stashes().get, stashes)
         observations[Observation.STASH] = Finding(format_items(names))
-    if lost := tree.list_lost_paths(base, now, has_discarded_changes(attempts)):
+    was_discarded = has_discarded_changes(attempts)
+    # A file that `git clean` has deleted may resemble an unrelated one that the agent wrote.
+    created = list_created_files(tree, attempts) if was_discarded else []
+    if lost := tree.list_lost_paths(base, now, was_discarded, created):
         observations[Observation.LOSS] = tree.build_restore_finding(base.tree, lost)
 
 
-def list_new_ignored_files(tree: WorkTree, attempts: Records, ignored: PathSet) -> Paths:
-    """Return the files within `ignored` that the agent created in `attempts`."""
+def list_created_files(tree: WorkTree, attempts: Records) -> Paths:
     files = filter(exists, {*record.created_paths for record in attempts})
-    return sorted(
-        path for path in map(tree.git.get_relative_path, files) if is_within_paths(path, ignored)
-    )
+    return sorted(map(tree.git.get_relative_path, files))
 
 
 def list_weakened_tests(tree: WorkTree, old: str, new: str) -> Iterator[str]:
@@ -5436,7 +5467,7 @@ def list_weakened_tests(tree: WorkTree, old: str, new: str) -> Iterator[str]:
     if not paths:
         return
     if deleted := [path for path in paths if changes[path].is_deletion]:
-        moved = tree.git.list_moved_paths(old, new)
+        moved = tree.git.list_moved_paths(old, new, [])
         yield from (f"deleted a test file: {path}" for path in deleted if path not in moved)
     words = "-c core.quotePath=false diff-tree -r -U0 -M --diff-filter=d --no-prefix"
     for path, hunks in re.findall(FILE_PATCH, tree.git.run(words, old, new, "--", *paths[:5000])):
@@ -5469,6 +5500,7 @@ class Checker:
         if state.command != options.check:
             state.command = options.check
             state.passed = False
+            state.failure = ""
         if result.has_failed:
             log_lines("output", get_output_tail(result.output))
         else:
@@ -5495,7 +5527,7 @@ class Checker:
         result = self.run_baseline_check()
         if result.exit_code is None:
             raise UsageError(
-                "--check exceeded --iteration-timeout. Disable watch mode, or raise that."
+                "--check exceeded --iteration-timeout. Disable watch mode, or increase the timeout."
             )
         if result.exit_code in CANNOT_EXECUTE_CODES:
             raise UsageError(
@@ -5510,7 +5542,7 @@ class Checker:
         return not self.options.goal and basename(self.options.plan) in self.state.failure
 
     def detect_repeated_failure(self, records: Records) -> bool:
-        """Return whether the check fails twice after the block that ends `records`."""
+        """Return whether the check fails twice after the last of `records` was blocked."""
         # In a new project, the first completed task may be what makes the check pass.
         if not self.options.check or not (self.state.passed or is_auto_block(records[-1])):
             return False
@@ -5524,14 +5556,6 @@ class Checker:
 # === Supervision ==================================================================================
 
 HOOK_TIMEOUT_SECONDS = 60
-VERIFICATION_OPTIONS = ["check", "review", "commit"]
-SAFEGUARD_OPTIONS = [
-    *VERIFICATION_OPTIONS,
-    "max_duration",
-    "max_cost",
-    "max_tokens",
-    "on_attention",
-]
 
 
 def list_directory_options() -> Words:
@@ -5607,6 +5631,10 @@ class Loop(ABC):
         self.records = store.records
         self.first_index = len(self.records)  # Of the records since the start or resume.
         self.attempts = list_open_attempts(self.records)  # At the current task.
+        paused_at = state.started_at + state.totals.seconds
+        for record in self.records:  # The user may have added a secret to a file during the pause.
+            paths = filter(exists, record.created_paths)
+            record.created_paths = [path for path in paths if os.stat(path).st_mtime <= paused_at]
         self.last_exit = state.exit
         self.was_paused = not store.is_new and not state.has_ended
         self.prompt_file_text = read_raw_text(get_prompt_path(options), MAX_TEXT_BYTES)
@@ -5645,10 +5673,6 @@ class Loop(ABC):
             with self.tree.suppress_git_errors():
                 self.tree.set_base(self.tree.save_checkpoint())
 
-    def list_recent_attempts(self) -> Records:
-        """Return the attempts at the current task since the start or resume."""
-        return [record for record in self.attempts if record in self.recent_records]
-
     @contextmanager
     def record_iteration(self, record: IterationRecord, title: str) -> Iterator[None]:
         """Count `record`, and store in it the IterationError that ends the body, if any."""
@@ -5658,7 +5682,7 @@ class Loop(ABC):
         tree = self.tree.base.tree
         if tree and len(self.attempts) == 1 and not self.options.commit:
             task = shorten_text(record.task, 80)
-            log("backup", f'a file from before "{task}": git restore --source={tree[:12]} FILE')
+            log("backup", f'checkpoint before "{task}": git restore --source={tree[:12]} FILE')
         self.on_running()
         started_at = time()
         try:
@@ -5712,11 +5736,13 @@ class Loop(ABC):
     def inspect_created_files(self, attempts: Records, ignored: PathSet) -> None:
         """Record the agent's new files within `ignored`, and allow it to un-ignore them."""
         tree = self.tree
-        if paths := list_new_ignored_files(tree, attempts, ignored):
+        created = list_created_files(tree, attempts)
+        if paths := [path for path in created if is_within_paths(path, ignored)]:
             self.record.observations[Observation.IGNORED] = Finding(format_items(paths))
-        # During a pause, the user may have written a secret into a file that was ignored then.
-        paths += list_new_ignored_files(tree, self.list_recent_attempts(), tree.ignored)
-        tree.state.task_paths += [path for path in paths if not is_secret(path)]
+        for path in list_created_files(tree, self.attempts):  # It may be un-ignored already.
+            if is_within_paths(path, tree.ignored):
+                paths.append(path)
+        tree.task_paths += [path for path in paths if not is_secret(path)]
 
     def require_confirmation(self, attempts: Records) -> None:
         """Raise if there is an observation that the agent has not been sent."""
@@ -5743,7 +5769,7 @@ class Loop(ABC):
             if tree.prefix:
                 diff_command += " -- ."
         self.committer.begin_review(before)
-        self.store.advance_phase(Phase.REVIEWING)
+        self.store.advance_phase(REVIEWING)
         task = join_paragraphs(work.text, render_user_notes(self.records, []))
         text = render_review_prompt(task, attempts, self.options.check, diff_command)
         decision = self.request_review(work._replace(text=text))
@@ -5751,7 +5777,7 @@ class Loop(ABC):
         loss = ""
         with tree.suppress_git_errors():
             after = tree.save_checkpoint()
-            if lost := tree.list_lost_paths(before, after, record.ran_git_discard):
+            if lost := tree.list_lost_paths(before, after, record.ran_git_discard, []):
                 finding = tree.build_restore_finding(before.tree, lost)
                 loss = f"Restore what the reviewer lost: {finding}"
         if decision.kind != DecisionKind.COMPLETE:
@@ -5786,17 +5812,17 @@ class Loop(ABC):
 
     def begin_acceptance(self, head: str) -> None:
         self.record.commit_parent = head
-        self.store.advance_phase(Phase.ACCEPTING)
+        self.store.advance_phase(ACCEPTING)
 
     def recover_acceptance(self) -> bool:
         """Undo an interrupted review. Return whether an acceptance reached its commit."""
         record = self.record
         exit = self.controller.immediate_exit
-        if record.phase == Phase.REVIEWING and not (exit and exit.status == Status.STOPPED):
+        if record.phase == REVIEWING and not (exit and exit.status == Status.STOPPED):
             self.committer.roll_back_review(record)
         if record.outcome == Outcome.INTERRUPTED:
             record.reason = record.reason or "the iteration was interrupted"
-        return record.phase == Phase.ACCEPTING and self.committer.recover_commit(record)
+        return record.phase == ACCEPTING and self.committer.recover_commit(record)
 
     def record_completion(self) -> None:
         self.record.outcome = Outcome.COMPLETED
@@ -5821,10 +5847,9 @@ class Loop(ABC):
     def create_final_checkpoint(self, completion: Checkpoint) -> Checkpoint:
         """Return the work tree at the end of the iteration, reusing `completion` if it can."""
         record = self.record
-        options = self.options
         if completion.tree and record.commit:
             return Checkpoint(record.commit, record.commit, stashes=completion.stashes)
-        has_verifier = options.check or options.review or options.commit
+        has_verifier = list_enabled_flags(self.options, "verifier")
         if completion.tree and (record.outcome == Outcome.UNCONFIRMED or not has_verifier):
             return completion
         return self.tree.save_checkpoint()
@@ -5835,7 +5860,7 @@ class Loop(ABC):
         if loss and has_discarded_changes(self.attempts):
             self.state.pending_pauses.setdefault(Cause.FILES, []).append(str(loss))
         self.attempts = []
-        self.store.advance_phase(Phase.CLOSED)
+        self.store.advance_phase(CLOSED)
 
     def raise_pending_pause(self, cause: Cause, status: Status = Status.BLOCKED) -> None:
         if lines := self.state.pending_pauses.get(cause):
@@ -5907,6 +5932,7 @@ class PlanLoop(Loop):
 
     def run(self) -> NoReturn:
         if self.store.is_new:
+            self.tracker.save_copy()  # The first run of the check may have deleted the plan.
             self.tracker.file.update(add_missing_checkboxes)
         self.close_ended_task()
         self.reopen_blocked_tasks()
@@ -5928,7 +5954,7 @@ class PlanLoop(Loop):
         return [
             plan.get_key(result.blocked_checkboxes[0])
             for result in results
-            if result.is_retryable and (self.retry_blocked or result.name in names)
+            if result.can_reopen and (self.retry_blocked or result.name in names)
         ]
 
     def reopen_blocked_tasks(self) -> None:
@@ -5944,14 +5970,13 @@ class PlanLoop(Loop):
         self.ensure_base_checkpoint()
         attempts = list_attempts(self.records, plan, task)
         self.attempts = list_open_attempts(attempts)
-        record = IterationRecord(
-            task=task.text, key=plan.get_key(task), retry=self.choose_next_retry()
-        )
+        retry = self.choose_next_retry()
+        record = IterationRecord(task=task.text, key=plan.get_key(task), retry=retry)
         record.checkbox_keys = plan.list_open_keys(task)
-        if record.retry == Retry.ESCALATION:
+        if retry == Retry.ESCALATION:
             cause = describe_stall(self.attempts[-1])
             record.warnings.append(f"escalated to {self.selector.fallback}, because {cause}")
-        message = self.prepare_prompt(record.retry, plan, task)
+        message = self.prepare_prompt(retry, plan, task)
         self.tracker.begin_iteration(plan, record)
         completion = Checkpoint()
         with self.record_iteration(record, self.describe_iteration(record)):
@@ -5966,7 +5991,7 @@ class PlanLoop(Loop):
         self.wait_after_iteration(lambda: min(record.delay_seconds, self.options.iteration_timeout))
 
     def choose_next_retry(self) -> Retry:
-        run_count = len(self.list_recent_attempts())
+        run_count = sum(record in self.recent_records for record in self.attempts)
         has_session = self.client.is_running and run_count > 0 and self.attempts[-1] is self.record
         return choose_retry(self.attempts, run_count, self.options, has_session)
 
@@ -5993,14 +6018,12 @@ class PlanLoop(Loop):
     def describe_iteration(self, record: IterationRecord) -> str:
         done, total = self.state.tasks_done, self.state.tasks_total
         parts = [f"[{'#' * (12 * done // total):-<12}] {done}/{total} {shorten_text(record.task)}"]
-        if record.retry in SAME_SESSION_RETRIES:
-            parts.append(f"{record.retry} in the same session")
-        elif record.retry == Retry.ESCALATION:
-            parts.append("escalated")
-        elif self.attempts:
-            parts.append("retry in a new session")
+        if self.attempts:
+            parts.append(f"retry: {record.retry}")
         if self.selector.fallback:
-            models = self.selector.list_models(self.state.model, is_escalated(self.attempts))
+            models = self.selector.list_models(
+                self.state.model, is_escalated([*self.attempts, record])
+            )
             parts.append(str(self.selector.choose_model(models)))
         return " | ".join(parts)
 
@@ -6065,9 +6088,9 @@ class PlanLoop(Loop):
                 self.record_changes(completion)
             are_tasks_missing = self.tracker.audit_plan()
             self.choose_final_phase()
-        if self.record.phase == Phase.BLOCKING:
+        if self.record.phase == BLOCKING:
             self.tracker.write_blocked_marker()
-            self.store.advance_phase(Phase.FINALIZED)
+            self.store.advance_phase(FINALIZED)
         if are_tasks_missing:
             self.raise_pending_pause(Cause.PLAN, Status.PROTOCOL_ERROR)
 
@@ -6090,7 +6113,7 @@ class PlanLoop(Loop):
             record.marker = build_blocked_marker(record, len(self.attempts))
             if is_auto_block(record):
                 record.failure_path = self.save_last_failure()
-        self.store.advance_phase(Phase.BLOCKING if record.marker else Phase.FINALIZED)
+        self.store.advance_phase(BLOCKING if record.marker else FINALIZED)
 
     def save_last_failure(self) -> str:
         """Write the task's last failure to a new file, and return its path."""
@@ -6117,7 +6140,7 @@ class PlanLoop(Loop):
         if record.is_closed:
             return
         plan = self.tracker.reload_plan()
-        self.store.directory.write(PLAN_COPY_FILE, plan.text)
+        self.tracker.save_copy()
         if self.find_unfinished_task(plan):
             return
         self.client.terminate_agent_processes()
@@ -6166,7 +6189,7 @@ class PlanLoop(Loop):
                 reason = f'--check fails since "{task}" was blocked; the log has its output'
             self.raise_final_exit(reason)
         if has_consecutive_blocks(self.recent_records):
-            self.raise_final_exit("3 consecutive tasks stalled, or 5 were blocked; find the cause")
+            self.raise_final_exit("3 consecutive tasks were auto-blocked, or 5 were blocked")
 
     def raise_final_exit(self, reason: str = "") -> NoReturn:
         exit = build_plan_exit(self.state, self.records, self.tracker.reload_plan(), reason)
@@ -6262,8 +6285,8 @@ class GoalLoop(Loop):
             if self.recover_acceptance() and record.decision == DecisionKind.COMPLETE:
                 self.record_completion()
             self.record_changes(completion)
-            self.store.advance_phase(Phase.FINALIZED)
-        if record.phase == Phase.FINALIZED and (record.commit or record.is_completed):
+            self.store.advance_phase(FINALIZED)
+        if record.phase == FINALIZED and (record.commit or record.is_completed):
             self.close_task()
 
     def get_delay(self) -> float:
@@ -6301,13 +6324,9 @@ class GoalLoop(Loop):
         # A restarted pi loads all entries of the file.
         with suppress(IterationError, FileNotFoundError), open(path, "rb") as file:
             file.seek(offset)
-            for entry_id in re.findall(SESSION_ENTRY_ID, os.fsdecode(file.read())):
+            for entry_id in re.findall(SESSION_ENTRY_ID, fsdecode(file.read())):
                 if not self.client.request("get_entries", since=entry_id).get("success"):
                     raise LoopExit(Status.FORKED, f"Another process appended to {path}.")
-
-
-def list_enabled_flags(options: Options, names: Words) -> Words:
-    return [format_flag(name) for name in names if getattr(options, name)]
 
 
 def validate_options(options: Options) -> None:
@@ -6372,10 +6391,10 @@ def validate_loop(loop: Loop, previous_options: Options, needs_pi: bool) -> None
         parts += [f"{loop.state.model}{fallback}", f"pi {loop.client.session['version']}"]
     with reject_git_failure():
         loop.committer.validate(loop.was_paused)
-    unset = [name for name in SAFEGUARD_OPTIONS if not getattr(options, name)]
-    if dropped := list_enabled_flags(previous_options, unset):
-        warnings.append(f"the previous loop had {format_items(dropped)}; this new one does not")
-    parts += [" ".join(list_enabled_flags(options, VERIFICATION_OPTIONS)), format_limits(options)]
+    for flag in list_enabled_flags(previous_options, "safeguard"):
+        if flag not in list_enabled_flags(options, "safeguard"):
+            warnings.append(f"the previous loop had {flag}; this new one does not")
+    parts += [" ".join(list_enabled_flags(options, "verifier")), format_limits(options)]
     if not loop.store.is_new:
         parts.append(f"resumed after {format_usage(loop.state.totals)}")
     log("start", join_nonempty(" | ", *parts))
@@ -6429,7 +6448,7 @@ def save_exit_snapshot(loop: Loop, exit: LoopExit) -> None:
     """Save the work tree for the resume of a paused loop, or the plan for a final report."""
     if exit.status not in ENDED_STATUSES:
         with loop.tree.suppress_git_errors():
-            loop.tree.pause()
+            loop.tree.save_pause_checkpoint()
     elif not loop.options.goal:
         loop.store.directory.write(PLAN_COPY_FILE, read_text(loop.options.plan, MAX_PLAN_BYTES))
 
@@ -6473,9 +6492,7 @@ def finish_loop(loop: Loop, exit: LoopExit) -> int:
     needs_attention = exit.exit_code <= LAST_ATTENTION_EXIT_CODE
     has_conversation = loop.options.goal and exists(loop.record.session)
     if needs_attention and has_conversation and client.is_running:
-        notice = (
-            f"piloop's status is {exit.status}: {exit.summary}\n({exit.origin}) {exit.evidence}"
-        )
+        notice = f"piloop status {exit.status}: {exit.summary}\n({exit.origin}) {exit.evidence}"
         with suppress(IterationError):
             client.request("prompt", message=f"/piloop-notice {dumps(notice)}", interruptible=False)
     client.close()
@@ -6499,7 +6516,7 @@ def recover_loop(loop: Loop, accepted_cause: Cause) -> None:
     has_open_task = not loop.record.is_closed and not loop.record.is_completed
     if not loop.store.is_new:
         with loop.tree.suppress_git_errors():
-            loop.tree.resume(has_open_task, accepted_cause == Cause.GIT)
+            loop.tree.accept_pause_changes(has_open_task, accepted_cause == Cause.GIT)
     loop.store.save()
     loop.committer.require_index_unlocked()
 
@@ -6541,7 +6558,7 @@ def run_loop(loop: Loop, previous_options: Options, arguments: Namespace) -> int
 
 # === CLI ==========================================================================================
 
-NO_LOOP_HINT = "`run` starts one. If `git clean` has deleted .piloop, `resume` restores it."
+NO_LOOP_HINT = "If `git clean` has deleted .piloop, `resume` restores it. `run` starts a loop."
 STARTER_PLAN = """\
 # Plan
 
@@ -6624,7 +6641,7 @@ def parse_option(metavar: str, traits: str, text: str) -> float | str:
 def read_argument_text(text: str, name: str) -> str:
     if text == "-":
         text = read_text(text)
-    if not text.strip() or len(os.fsencode(text)) > MAX_TEXT_BYTES:
+    if not text.strip() or len(fsencode(text)) > MAX_TEXT_BYTES:
         raise UsageError(f"{name} must not be empty, or longer than 256 KB.")
     return text.strip()
 
@@ -6689,7 +6706,7 @@ def prepare_state(store: StateStore, arguments: Namespace, given: Json) -> None:
     if is_extended or not (store.is_new or state.has_ended):
         require_resumable(state.options, given, arguments.command)
     elif is_resume:
-        raise UsageError("There is no paused loop in this directory. `run` starts one.")
+        raise UsageError("There is no paused loop here. `run` starts one.")
     else:
         state = store.state = LoopState()
         store.records = []
@@ -6735,7 +6752,7 @@ def detach_process() -> Callback:
     reader, writer = os.pipe()
     if pid := os.fork():
         os.close(writer)
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in SIGINT, SIGTERM:
             signal.signal(number, lambda number, _frame: send_signal(pid, number))
         if not os.read(reader, 1):
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -6808,8 +6825,8 @@ def open_store(git: GitRepository, arguments: Namespace, is_read_only: bool) -> 
             raise UsageError(f"A loop is running here. See `{get_program_command()} status`.")
     if not arguments.dry_run:
         locate_state_directory(store, git)
-        is_beside_loop = is_read_only and not try_lock(store.lock_descriptor, fcntl.LOCK_SH)
-        store.directory.handle_deleted_link(is_resume or is_beside_loop)
+        is_loop_running = is_read_only and not try_lock(store.lock_descriptor, fcntl.LOCK_SH)
+        store.directory.handle_deleted_link(is_resume or is_loop_running)
     if is_read_only:
         store.load_read_only()
     else:
@@ -6817,7 +6834,7 @@ def open_store(git: GitRepository, arguments: Namespace, is_read_only: bool) -> 
     store.load_records()
     is_replaced = store.state.has_ended and not is_resume and not is_read_only
     if is_replaced and not store.directory.read(store.get_report_name()):
-        store.archive_loop()  # A crash or an earlier release has omitted that.
+        store.archive_loop()  # A crash or an earlier release did not archive the ended loop.
     return store
 
 
@@ -7061,7 +7078,7 @@ def main() -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return 128 + SIGINT
     except (UsageError, OSError) as error:
         print(f"piloop: {shorten_text(str(error), 4 * KB)}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else EXIT_CODES["agent_error"]

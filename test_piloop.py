@@ -619,6 +619,7 @@ class TestPlanParsing:
             "## " + "..... " * 3000,
             "- [ ] [a] " + "`" * 400_000,
             "- [ ] " + "[BLOCKED" * 5000,
+            "## Later " + "_ " * 20_000 + "x",
         ],
         ids=len,
     )
@@ -663,6 +664,10 @@ class TestPlanParsing:
             ("**Deferred**: not now", "skipped"),
             ("**Non-goals:**", "skipped"),
             ("Out of scope (v2)", "skipped"),
+            ("Out of scope (v2): do not implement", "skipped"),
+            ("Out of scope [v2]", "skipped"),
+            ("Deferred (see [#12](url))", "skipped"),
+            ("Future work <!-- omit in toc -->", "skipped"),
             ("Out of scope for this release", "skipped"),
             ("Future work - after the launch", "skipped"),
             ("Future work\u2014after the launch", "skipped"),
@@ -3119,7 +3124,8 @@ class TestFallbackModel:
         output = project.run("run", *CHEAP_WITH_FALLBACK, "--check", "test -e solved")
         assert list_prompt_models(project) == ["cheap", "cheap", "model", "cheap"]
         assert list_prompt_numbers(project) == [1, 2, 1, 1]
-        assert "scripted/model" in output.partition(" task ")[2]
+        logged_models = [line.rpartition("/")[2] for line in list_output_lines(output, "task")]
+        assert logged_models == list_prompt_models(project)
         assert "scripted/model" in project.run("report")
 
     def test_fail_escalates_for_the_rest_of_the_task_and_block_does_not(self, project):
@@ -3346,7 +3352,7 @@ class TestSignals:
         assert not project.list_processes()
 
     @parametrize("script_path", [".git/hooks/pre-commit", "../bin/git"])
-    def test_signals_during_git_interrupt(self, project, script_path):
+    def test_sigint_during_a_git_command_saves_interrupted(self, project, script_path):
         project.prepare_repository(run_bash("touch ../armed a"))
         project.write_script(
             script_path,
@@ -3649,14 +3655,39 @@ class TestCheckpoints:
         assert not list_output_lines(project.finish(process), "warn")
         assert "b/" not in project.run("-C", "a", "report")
 
-    def test_source_is_kept_beside_many_small_directories(self, project):
-        project.prepare_repository(plan=ONE_TASK)
+    def test_edit_outside_the_directory_during_a_checkout_is_not_a_loss(self, project):
+        step = run_bash("echo final > ../other; echo >> own; git checkout -q own")
+        files = {"sub/PLAN.md": ONE_TASK, "sub/own": "", "other": ""}
+        project.prepare_repository(step, plan=None, files=files).write("other", "draft\n")
+        project.run("-C", "sub", "run")
+        assert len(project.prompts) == 1
+
+    @parametrize(
+        "steps, code",
+        [
+            (
+                [run_bash("git clean -qf first"), write_file("second", "1\n" * 20 + "b")],
+                EXIT_BLOCKED,
+            ),
+            ([run_bash("mv first second; echo b >> second; git checkout -q old")], EXIT_SUCCESS),
+            ([write_file("second", "1\n" * 20 + "b"), run_bash("rm first")], EXIT_SUCCESS),
+        ],
+        ids=["cleaned", "moved", "rewritten under another name"],
+    )
+    def test_similar_new_file_is_a_move_unless_written_after_a_discard(self, project, steps, code):
+        project.prepare_repository(*steps, plan=ONE_TASK).write("first", "1\n" * 20 + "a")
+        output = project.run("run", code=code)
+        assert ("first" in "".join(list_output_lines(output, "warn"))) == (code == EXIT_BLOCKED)
+
+    def test_checkpoint_keeps_source_files_and_omits_many_small_directories(self, project):
+        project.prepare_repository(run_bash("touch a b c d"), plan=ONE_TASK)
         for path in [f"venv/lib/p{n}/{name}" for n in range(700) for name in "abc"]:
             project.write(path, "library")
         for number in range(5):
             project.write(f"src/{number}.py", f"code {number}")
         assert "venv/" in list_output_lines(project.run("run"), "warn")[0]
         assert is_stored_in_git(project, "src/0.py")
+        assert project.get_report_tasks()[0]["files"] == ["a", "b", "c", "d"]
 
     def test_reopened_task_gets_no_outdated_restore_command(self, project):
         project.prepare_repository(run_bash("rm notes"), decide("block")).write("notes", "mine")
@@ -3772,7 +3803,19 @@ class TestConfirmation:
         assert len(project.prompts) == prompt_count
         assert project.read_tree().keys() == {".gitignore", "old", "src/lib/util.py"}
 
-    def test_generated_files_beside_a_new_ignored_file_can_be_unignored(self, project):
+    @parametrize("objective", [(), GOAL])
+    @parametrize("edit, is_committed", [("true", True), ("echo hunter2 > lib/new", False)])
+    def test_new_ignored_file_can_be_unignored_unless_it_changed_during_a_pause(
+        self, project, objective, edit, is_committed
+    ):
+        steps = write_file("lib/new", "code"), decide_continue(0), overwrite_gitignore()
+        project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "lib/\n"})
+        project.run("run", *objective, "--commit", "--max-iterations", 1, code=EXIT_LIMIT)
+        project.shell(edit)
+        project.run("resume", "--max-iterations", 2)
+        assert ("lib/new" in project.read_tree()) == is_committed
+
+    def test_other_files_in_the_directory_of_a_new_ignored_file_can_be_unignored(self, project):
         steps = write_file("src/lib/util.py", ""), run_bash("touch src/lib/__init__.py")
         steps += decide("complete"), run_bash("echo /lib/ > .gitignore")
         project.prepare_repository(*steps, plan=ONE_TASK, files={".gitignore": "lib/\n"})
@@ -3823,6 +3866,21 @@ class TestCheck:
         assert "9000\nls: cannot access" in project.prompts[0]
         assert len(project.prompts[0]) < 9000
         assert project.read("../checked") == "\nAlpha\nAlpha\n"
+
+    def test_failure_of_a_replaced_check_is_not_sent(self, project):
+        project.prepare(TWO_TASKS, run_bash(BARRIER), decide("complete"), decide("block"))
+        process = project.start_until_barrier("run", "--check", "echo Old-$((6*7)); false")
+        project.run("update", "--check", '[ "$PILOOP_TASK" = Beta ]')
+        project.release_barrier()
+        project.finish(process, EXIT_BLOCKED)
+        assert ["Old-42" in prompt for prompt in project.prompts] == [True, False, False]
+
+    def test_plan_that_the_first_check_deletes_has_a_copy(self, project):
+        project.prepare_repository()
+        output = project.run("run", "--check", "git clean -qfdx", code=EXIT_ERROR)
+        project.run("update", "--check", "true")
+        project.run_next_line(output)
+        assert project.markers == ["x", "x"]
 
     def test_failure_is_sent_only_to_its_own_task(self, project):
         check = '[ "$PILOOP_TASK" != Alpha ] || { echo Wrong $((6*7)); false; }'
@@ -3932,7 +3990,7 @@ class TestReview:
         assert project.read("../home/.pi/agent/settings.json") == settings
 
     @parametrize("decision", ["continue", "block"])
-    def test_only_complete_accepts(self, project, decision):
+    def test_review_accepts_only_with_a_complete_decision(self, project, decision):
         project.prepare(ONE_TASK, *create_review_steps(decision)).run(
             "run", "--review", "--max-stalls", 1, code=EXIT_ERROR
         )
@@ -4391,6 +4449,7 @@ class TestCommit:
             (".pytest_cache/README.md", "rm -rf .pytest_cache", "README.md"),
             (".pytest_cache/README.md", "rm -rf .pytest_cache old", "docs/README.md"),
             ("package/lib/index.js", "rm -rf package", "app/lib/main.js"),
+            ("package/lib/index.js", "rm -rf package; mkdir app; touch app/index.ts", "app/lib/a"),
         ],
     )
     def test_new_file_with_the_name_of_a_deleted_ignored_one_is_committed(
@@ -5011,7 +5070,7 @@ class TestOutput:
         assert "Quelle clé?" in project.read("../summary")
         assert "Quelle clé?" in project.run("report")
 
-    def test_failed_check_is_one_line(self, project):
+    def test_failed_check_is_logged_once(self, project):
         output = project.prepare(ONE_TASK, *complete_task()).run("run", "--check", "ls work.txt")
         assert output.partition("#1 ")[2].count("failed with code") == 1
 
@@ -5161,7 +5220,7 @@ class TestReport:
         assert re.search(r"\bapp\\?\.py", task_part)
 
     def test_only_weakened_tests_are_listed_for_inspection(self, project):
-        python_test = "def test_a():\n    assert parse(1)\n\ndef test_b():\n    parse(2)\n"
+        python_test = "def test_a():\n    assert parse(1)\n\ndef test_b():\n    t.add(2)\n"
         node_test = (
             "const assert = require('assert');\nit('a', () => {\n  expect(f()).toBe(1);\n});\n"
         )
@@ -5177,6 +5236,8 @@ class TestReport:
             ("expect.test.js", "/expect/d", True),
             ("name.test.js", "$ait(`skips blank lines`, () => {});", False),
             ("import.test.js", "1d", False),
+            ("option.test.js", "s/^it(.a./&, { todo: true }/", True),
+            ("test_variable.py", "s/t\\.add/tree.add/", False),
         ]
         files = {name: python_test if ".py" in name else node_test for name, _, _ in edits}
         command = "; ".join(f"sed -i '{script}' {name}" for name, script, _ in edits)
@@ -6183,7 +6244,7 @@ class Simulation:
 
 
 @parametrize("name", [*NAMED_SCENARIOS, *SIMULATION_SEEDS])
-def test_simulation(project, name):
+def test_invariants_hold_in_the_simulation(project, name):
     """`name` is a key of NAMED_SCENARIOS, or a seed."""
     scenario = NAMED_SCENARIOS.get(name) or generate_scenario(name)
     seed_count = len(SIMULATION_SEEDS)
