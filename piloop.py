@@ -26,7 +26,6 @@ MIT license. Copyright (c) 2027 the piloop contributors.
 """
 
 lazy import argparse  # piloop requires Python 3.15 or later: `uv python install 3.15`
-lazy import copy
 lazy import difflib
 lazy import errno
 lazy import fcntl
@@ -35,7 +34,6 @@ lazy import os
 lazy import re
 lazy import selectors
 lazy import shlex
-lazy import shutil
 lazy import signal
 lazy import subprocess
 lazy import sys
@@ -49,6 +47,7 @@ lazy from bisect import bisect
 lazy from collections import Counter
 lazy from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 lazy from contextlib import contextmanager, suppress
+lazy from copy import copy, replace
 lazy from dataclasses import dataclass, field, fields, is_dataclass
 lazy from datetime import datetime
 lazy from enum import StrEnum
@@ -57,20 +56,24 @@ lazy from io import FileIO, StringIO
 lazy from itertools import batched, islice, pairwise, starmap, takewhile
 lazy from json import dumps, loads
 lazy from math import inf
-lazy from os import fsdecode, fsencode
+lazy from os import O_RDONLY, devnull, environ, fsdecode, fsencode, getcwd
 lazy from os.path import (
     abspath,
     basename,
     dirname,
     exists,
+    expanduser,
     isdir,
     isfile,
     lexists,
+    normpath,
     realpath,
     relpath,
+    samestat,
 )
 lazy from pathlib import Path
 lazy from queue import Full, Queue
+lazy from shutil import copy2, copytree, rmtree
 lazy from signal import SIGCONT, SIGHUP, SIGINT, SIGTERM
 lazy from time import localtime, monotonic, sleep, strftime, time, time_ns
 lazy from typing import Any, NamedTuple, NoReturn, cast, dataclass_transform, get_args, get_origin
@@ -470,6 +473,7 @@ class IterationRecord(Usage):
     user_notes: list[str] = field(default_factory=list)  # Delivered during this iteration.
     plan_restored: bool = False
     ran_git_discard: bool = False  # The agent ran a git command that can discard changes.
+    ran_git_clean: bool = False
     created_paths: list[str] = field(default_factory=list)  # With `write` or `cat > FILE`.
     observations: dict[Observation, Finding] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # Reasons to inspect this task first.
@@ -656,16 +660,16 @@ NUMBERED_HEADING = (
 )
 CRITERIA_HEADING = TITLE_PREFIX + r"(?:(?:acceptance|success) criteria|definition of done)"
 OUT_OF_SCOPE_TITLE = (
-    r"(?:(?:out.of.scope|not.in.scope|non.?goals?|deferred|postponed|not planned|won.?t (?:do|fix))"
+    r"(?:out.of.scope|not.in.scope|non.?goals?|deferred|postponed|not planned|won.?t (?:do|fix)"
+    r"|future(?! to )(?: enhancements| improvements| considerations| ideas)?|later|someday|icebox)"
     r"(?: work| tasks| items)?(?: (?:for|to|until) .*)?"
-    r"|future(?: work| tasks| items| enhancements| improvements| considerations| ideas)?"
-    r"|later|someday|icebox)"
 )
+SECOND_TITLE = rf"(?: and | ?[/&,] ?)(?:{OUT_OF_SCOPE_TITLE}|ideas|backlog|maybe|nice.to.have)"
 # The end of the heading, or a remark: in final brackets, or after a colon or a dash.
 TITLE_SUFFIX = r"""(?x:
     [\s*_]*+ (?: \( (?: [^()] | \([^()]*\) )*+ \) | \[[^]]*\] | <!--.*--> )? [\s*_]*+
     (?: (?: \x1b\[[\d;]*m | [\W_] )*+ $ | : (?![:\w]) | [\u2013\u2014] | -+\s ) )"""
-OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?:{OUT_OF_SCOPE_TITLE}(?: and |[ /&,]*))++{TITLE_SUFFIX}"
+OUT_OF_SCOPE_HEADING = rf"{TITLE_PREFIX}(?>{OUT_OF_SCOPE_TITLE})(?:{SECOND_TITLE})?{TITLE_SUFFIX}"
 
 
 class PlanNode:
@@ -940,7 +944,7 @@ class Plan:
         nodes = self.find_checkboxes(keys, state)
         if not nodes:
             return self
-        plan = copy.copy(self)
+        plan = copy(self)
         plan.lines = self.lines.copy()
         for node in nodes:
             line = self.lines[node.line]
@@ -1647,14 +1651,14 @@ class TaskResult:
         options = state.options
         warnings = []
         if self.last.is_completed:
-            check_words = map(os.path.normpath, re.findall(SHELL_WORD, options.check))
+            check_words = map(normpath, re.findall(SHELL_WORD, options.check))
             check_files = [word for word in check_words if word in self.files]
             build_files = [path for path in self.files if re.search(BUILD_FILE, path)]
             warnings += [
                 add_label("changed a file that --check names: ", format_items(check_files)),
                 add_label("changed a build file: ", format_items(build_files)),
             ]
-            if state.has_repository and not self.files and not options.goal:
+            if state.has_repository and not self.last.files and not options.goal:
                 warnings.append("changed no file")
         if self.state not in (DONE, BLOCKED):
             warnings.append(add_label("has rolled-back changes on ", self.branch))
@@ -1968,10 +1972,8 @@ def is_auto_block(record: IterationRecord) -> bool:
 def has_consecutive_blocks(records: Records) -> bool:
     """Return whether the last five tasks were blocked, or the last three auto-blocked."""
     ended = [item for item in records if item.marker or item.is_completed]
-    return (
-        sum(bool(item.marker) for item in ended[-5:]) == 5
-        or sum(map(is_auto_block, ended[-3:])) == 3
-    )
+    block_count = sum(bool(item.marker) for item in ended[-5:])
+    return block_count == 5 or sum(map(is_auto_block, ended[-3:])) == 3
 
 
 def parse_decision(arguments: Json, needs_work: bool, needs_delay: bool) -> Decision:
@@ -2066,7 +2068,7 @@ def build_plan_exit(state: LoopState, records: Records, plan: Plan, reason: str 
 def list_answered_tasks(results: list[TaskResult], notes: Lines, exit: LoopExit) -> Lines:
     """Return the blocked tasks that `notes` name, or else those whose questions `exit` printed."""
     names = [re.escape(result.name) for result in results if result.state == BLOCKED]
-    names.sort(key=len, reverse=True)  # The longest must match first, as it may contain another.
+    names.sort(reverse=True)  # A name must match before any name that is its prefix.
     named = re.findall(rf"(?<!\w)(?:{'|'.join(names)})(?!\w)", "\n".join(notes))
     return named or [prefix.removesuffix(": ") for prefix in exit.answer_prefixes if notes]
 
@@ -2149,7 +2151,7 @@ def write_atomically(path: Path, text: str, expected_text: str | None = None) ->
         write_text(path, text, "r+b")  # A bind-mounted file cannot be replaced.
     finally:
         remove_file(temporary_path)
-    directory = os.open(path.parent, os.O_RDONLY)
+    directory = os.open(path.parent, O_RDONLY)
     with suppress(OSError):  # Some file systems cannot sync a directory.
         os.fsync(directory)
     os.close(directory)
@@ -2407,8 +2409,8 @@ class StateDirectory:
             # The project was copied or moved, and a copy must not share the original's state.
             source = git_directory / link.readlink().name
             if source != target and source.is_dir():
-                shutil.rmtree(target, ignore_errors=True)
-                shutil.copytree(source, target)
+                rmtree(target, ignore_errors=True)
+                copytree(source, target)
             link.unlink()
             self.create()
 
@@ -2419,7 +2421,7 @@ class StateDirectory:
             if should_restore and target.is_dir():
                 self.create()
             else:
-                shutil.rmtree(target, ignore_errors=True)
+                rmtree(target, ignore_errors=True)
 
     def create(self) -> None:
         remove_file(STATE_DIRECTORY)  # A symlink whose target was deleted.
@@ -2434,7 +2436,7 @@ class StateDirectory:
         os.makedirs(STATE_DIRECTORY, 0o700, exist_ok=True)
 
     def remove(self) -> None:
-        shutil.rmtree(realpath(STATE_DIRECTORY), ignore_errors=True)
+        rmtree(realpath(STATE_DIRECTORY), ignore_errors=True)
         remove_file(STATE_DIRECTORY)
 
     def read(self, name: str) -> str:
@@ -2484,7 +2486,7 @@ class StateStore:
 
     def __init__(self) -> None:
         # The lock is on the project directory, because `git clean -fdx` deletes a lock file.
-        self.lock_descriptor = os.open(".", os.O_RDONLY)
+        self.lock_descriptor = os.open(".", O_RDONLY)
         self.directory = StateDirectory()
         self.state = LoopState()
         self.records: Records = []  # The last one is `state.record`.
@@ -2772,7 +2774,7 @@ class ChildProcess:
         self.tag = f"{reactor.run_tag}{role}-"
         self.input = bytearray()
         self.output = bytearray()  # The end of stderr, and of stdout unless `on_stdout` is given.
-        variables = {**os.environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag}
+        variables = {**environ, **NONINTERACTIVE_GIT, **environment, "PILOOP_RUN": self.tag}
         # In its own session, it receives no signal from the terminal and cannot prompt on it.
         self.process = subprocess.Popen(
             command,
@@ -3277,7 +3279,6 @@ class Controller:
         self.store = store
         self.state = store.state
         self.options = store.state.options
-        self.pending_notes = store.state.pending_notes
         is_under_nohup = signal.getsignal(SIGHUP) == signal.SIG_IGN
         self.ignores_hangup = self.state.is_detached or is_under_nohup
         for number in SIGINT, SIGTERM, signal.SIGQUIT:
@@ -3347,7 +3348,7 @@ class Controller:
         state = self.state
         started_at = time()
         started_clock = reactor.update_clock()
-        note_count = len(self.pending_notes)
+        note_count = len(state.pending_notes)
 
         def has_elapsed() -> bool:
             self.enforce_usage_limits()  # pi sends paid requests to refresh the prompt cache.
@@ -3364,7 +3365,7 @@ class Controller:
             # The wall clock includes a system suspend; the reactor's clock cannot step back.
             elapsed = max(time() - started_at, reactor.clock - started_clock)
             reactor.next_tick = min(reactor.next_tick, reactor.clock + delay - elapsed)
-            return elapsed >= delay or len(self.pending_notes) > note_count
+            return elapsed >= delay or len(state.pending_notes) > note_count
 
         try:
             reactor.wait_until(has_elapsed, interruptible=True)
@@ -3431,7 +3432,7 @@ class Controller:
                 self.is_abort_requested = is_iterating
                 message = "Aborting the iteration." if is_iterating else "No iteration is running."
             case "steer":
-                self.pending_notes.append(argument)
+                state.pending_notes.append(argument)
                 message = "Queued the note."
             case _:
                 apply_options(state, argument)
@@ -3750,7 +3751,7 @@ class GitRepository:
             return status.head
         with self.create_temporary_index() as index:
             with suppress(FileNotFoundError):  # git needs the mtime to detect recent changes.
-                shutil.copy2(self.directory / "index", index)
+                copy2(self.directory / "index", index)
             return self.stage_changes(status, index)
 
     def overlay_tree(self, tree: str, changes: TreeChanges) -> str:
@@ -3788,11 +3789,12 @@ def get_file_identity(path: str | Path) -> str:
 
 
 def has_parallel_move(old: str, new: str, status: WorkTreeStatus) -> bool:
-    """Return whether the change of prefix from path `old` to `new` moved most tracked files."""
+    """Return whether the change of prefix from path `old` to `new` also moved tracked files."""
     while old and old[-1:] == new[-1:]:
         old, new = old[:-1], new[:-1]
     targets = {new + path.removeprefix(old) for path in status.deleted if path.startswith(old)}
-    return len(targets & status.added) > len(targets) / 2  # Two packages may share one name.
+    # Two unrelated packages often share one name, such as README.md.
+    return len(targets & status.added) > min(1, len(targets) / 2)
 
 
 def get_parent_directory(path: str) -> str:
@@ -3925,7 +3927,7 @@ class WorkTree:
             return dirname(file) == dirname(realpath(self.session_file))
         return isfile(file) and (
             file.endswith("/nohup.out")
-            or any(os.path.samestat(os.stat(file), output) for output in self.output_files)
+            or any(samestat(os.stat(file), output) for output in self.output_files)
             or bool(re.prefixmatch(FIRST_OUTPUT_LINE, read_raw_text(file, 20)))
         )
 
@@ -4055,7 +4057,6 @@ class WorkTree:
     def set_base(self, checkpoint: Checkpoint) -> None:
         """Replace the base between two tasks. The next task replaces an empty one."""
         self.state.base = checkpoint
-        self.task_paths = []
 
     def has_uncommitted_work(self, status: WorkTreeStatus) -> bool:
         return not self.own_paths.issuperset(status.changes)
@@ -4122,13 +4123,12 @@ class WorkTree:
         """Accept what the user has staged, un-ignored or changed during the pause."""
         state = self.state
         pause = state.pause
-        trees = {state.base.head, state.base.tree, pause.tree, self.git.empty_tree} - {""}
+        trees = {state.base.head, state.base.tree, pause.tree} - {""}
         if not has_open_task or "missing" in self.git.read_object_sizes(*trees):
             self.set_base(Checkpoint())
         status = self.read_status()
-        ignored = set(status.ignored)
         state.allowed_paths = [
-            path for path in state.allowed_paths if not is_within_paths(path, ignored)
+            path for path in state.allowed_paths if not is_within_paths(path, status.ignored)
         ]
         if pause.tree:
             state.allowed_paths += set(status.staged_exclusions) - {*pause.staged_exclusions}
@@ -4275,7 +4275,7 @@ class GitCommitter(Committer):
     def prepare_run(self) -> Environment:
         """Lock the work tree, and return the variables that mark the agent's commits."""
         git = self.git
-        if not try_lock(os.open(git.directory, os.O_RDONLY)):
+        if not try_lock(os.open(git.directory, O_RDONLY)):
             raise UsageError("Another loop commits in this work tree. Use a separate git worktree.")
         file = git.directory / "piloop.gitconfig"
         remove_file(file)
@@ -4283,11 +4283,11 @@ class GitCommitter(Committer):
         if self.implicit_signing_key:
             git.run("config --file", str(file), "user.signingKey", self.implicit_signing_key)
         settings = {}
-        if name := os.environ.get("GIT_COMMITTER_NAME"):  # The variable would override the file.
+        if name := environ.get("GIT_COMMITTER_NAME"):  # The variable would override the file.
             settings["committer.name"] = name
         # The file does not apply to a repository that a test creates.
         settings[f"includeIf.gitdir:{glob.escape(str(git.directory))}.path"] = str(file)
-        count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)  # The user's settings stay in effect.
+        count = int(environ.get("GIT_CONFIG_COUNT") or 0)  # The user's settings stay in effect.
         variables = {"GIT_COMMITTER_NAME": None, "GIT_CONFIG_COUNT": str(count + len(settings))}
         for index, key in enumerate(settings, count):
             variables[f"GIT_CONFIG_KEY_{index}"] = key
@@ -4794,7 +4794,7 @@ class PiClient:
                 arguments += [flag, value]
         self.session = {}
         try:
-            command = [*map(os.path.expanduser, shlex.split(self.options.pi_bin)), *arguments]
+            command = [*map(expanduser, shlex.split(self.options.pi_bin)), *arguments]
             on_stdout = partial(self.read_records, bytearray())
             self.child = ChildProcess(command, self.role, self.environment, on_stdout)
         except (OSError, ValueError) as error:
@@ -4985,7 +4985,7 @@ class AgentRun:
         self.options = controller.options
         self.record = record
         self.prompt = prompt
-        self.pending_notes = [] if prompt.role == Role.REVIEW else controller.pending_notes
+        self.pending_notes = [] if prompt.role == Role.REVIEW else controller.state.pending_notes
         self.sent_notes: Lines = []
         self.visible_notes: Lines = []  # The model receives these before its next reply.
         self.running_calls: dict[str, tuple[str, Json, float]] = {}
@@ -5047,6 +5047,7 @@ class AgentRun:
         own_restore = f"restore --source={self.controller.state.work_tree.base.tree[:12]}"
         if re.search(GIT_DISCARD_COMMAND, call.replace(own_restore, "")):
             self.record.ran_git_discard = True
+            self.record.ran_git_clean |= "git clean" in call
             self.controller.store.save()
         timeout = get_number(arguments, "timeout")
         if not 0 < timeout <= self.options.iteration_timeout:  # Models often pass milliseconds.
@@ -5235,7 +5236,7 @@ class AgentRunner:
 
     def switch_model(self, run: AgentRun, old: Model, new: Model) -> None:
         if new != old:
-            text = f"switched to {new}, because {old} failed"
+            text = f"using {new}, because {old} failed"
             log("model", text)
             run.record.model_switches.append(text)
         self.client.set_model(new)
@@ -5256,7 +5257,7 @@ class AgentRunner:
             was_in_call = bool(run.running_calls) or run.has_failed_call
             self.abort_run(request_id)
             if isinstance(error, IterationError) and error.outcome == Outcome.ERROR and was_in_call:
-                raise copy.replace(error, outcome=Outcome.CRASHED) from error
+                raise replace(error, outcome=Outcome.CRASHED) from error
             raise
         response = client.responses.pop(request_id)
         if not response.get("success"):
@@ -5448,10 +5449,9 @@ def record_git_observations(tree: WorkTree, now: Checkpoint, attempts: Records) 
     if base.tree and (stashes := [stash for stash in now.stashes if stash not in base.stashes]):
         names = map(tree.git.list_stashes().get, stashes)
         observations[Observation.STASH] = Finding(format_items(names))
-    was_discarded = has_discarded_changes(attempts)
     # A file that `git clean` has deleted may resemble an unrelated one that the agent wrote.
-    created = list_created_files(tree, attempts) if was_discarded else []
-    if lost := tree.list_lost_paths(base, now, was_discarded, created):
+    created = list_created_files(tree, [item for item in attempts if item.ran_git_clean])
+    if lost := tree.list_lost_paths(base, now, has_discarded_changes(attempts), created):
         observations[Observation.LOSS] = tree.build_restore_finding(base.tree, lost)
 
 
@@ -5514,7 +5514,7 @@ class Checker:
             reason = f"the check {result}"
             raise IterationError(Outcome.REJECTED, reason, output=result.output, is_logged=True)
 
-    def run_baseline_check(self, task: str = "") -> CommandResult:
+    def run_baseline_check(self, task: str) -> CommandResult:
         """Run the check between tasks, and store a failure for the next prompt."""
         result = self.run_check(task)
         if result.has_failed:
@@ -5524,15 +5524,13 @@ class Checker:
     def validate(self) -> None:
         if self.options.check in ("", self.state.command):
             return
-        result = self.run_baseline_check()
+        result = self.run_baseline_check("")
         if result.exit_code is None:
             raise UsageError(
                 "--check exceeded --iteration-timeout. Disable watch mode, or increase the timeout."
             )
         if result.exit_code in CANNOT_EXECUTE_CODES:
-            raise UsageError(
-                f"Cannot execute --check: {result.output[-500:]}. Install or correct it."
-            )
+            raise UsageError(f"Cannot execute --check: {result.output[-500:]}. Install or fix it.")
         if result.has_failed:
             log("warn", "the check already fails; nothing completes until it passes")
         if self.is_failing_on_plan():
@@ -6147,6 +6145,7 @@ class PlanLoop(Loop):
         usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
         if not record.is_completed:
             self.end_unfinished_task(plan)
+        self.tree.task_paths = []
         self.close_task()
         if record.is_completed:
             log("done", f"{get_subject(record.summary)} | {usage}{self.estimate_time_left(plan)}")
@@ -6189,7 +6188,7 @@ class PlanLoop(Loop):
                 reason = f'--check fails since "{task}" was blocked; the log has its output'
             self.raise_final_exit(reason)
         if has_consecutive_blocks(self.recent_records):
-            self.raise_final_exit("3 consecutive tasks were auto-blocked, or 5 were blocked")
+            self.raise_final_exit("consecutive tasks were blocked; look for a common cause")
 
     def raise_final_exit(self, reason: str = "") -> NoReturn:
         exit = build_plan_exit(self.state, self.records, self.tracker.reload_plan(), reason)
@@ -6210,7 +6209,7 @@ def validate_session_file(path: str) -> None:
         raise UsageError(
             f"The session file {path} is missing or invalid. Restore it, or pass --session ''."
         ) from error
-    if realpath(directory) != os.getcwd():
+    if realpath(directory) != getcwd():
         raise UsageError(f"The session {path} belongs to {directory}. Run piloop there.")
 
 
@@ -6276,7 +6275,7 @@ class GoalLoop(Loop):
             self.committer.commit(self.record)
         except IterationError as error:
             if error.outcome == Outcome.REJECTED:  # The changes stay, and this is not a stall.
-                raise copy.replace(error, outcome=Outcome.CONTINUED) from error
+                raise replace(error, outcome=Outcome.CONTINUED) from error
             raise
 
     def finalize_iteration(self, completion: Checkpoint) -> None:
@@ -6331,10 +6330,10 @@ class GoalLoop(Loop):
 
 def validate_options(options: Options) -> None:
     for path in options.skill:
-        if path and not exists(os.path.expanduser(path)):
+        if path and not exists(expanduser(path)):
             raise UsageError(f"--skill {path} does not exist.")
     try:
-        write_text(options.log or os.devnull, "", "ab", sync=False)
+        write_text(options.log or devnull, "", "ab", sync=False)
     except OSError as error:
         raise UsageError(f"Cannot write --log: {error}.") from error
     has_second_model = options.fallback_model or (options.review and options.review_model)
@@ -6467,7 +6466,7 @@ def save_final_status(loop: Loop, exit: LoopExit) -> None:
     if exit.status not in ENDED_STATUSES:  # A control request may have caused the error.
         exit = loop.controller.immediate_exit or exit
     with log_errors(loop.options):
-        loop.store.save_exit(copy.replace(exit, warnings=warnings, backups=backups))
+        loop.store.save_exit(replace(exit, warnings=warnings, backups=backups))
 
 
 def run_attention_hook(state: LoopState) -> None:
@@ -6512,6 +6511,8 @@ def finish_loop(loop: Loop, exit: LoopExit) -> int:
 def recover_loop(loop: Loop, accepted_cause: Cause) -> None:
     """Finish the last iteration, and separate the user's changes during the pause from the task."""
     loop.state.pending_pauses.pop(accepted_cause, None)
+    if accepted_cause == Cause.FILES:  # Its restore command would overwrite later work.
+        loop.record.observations.pop(Observation.LOSS, None)
     loop.finalize_iteration(Checkpoint())
     has_open_task = not loop.record.is_closed and not loop.record.is_completed
     if not loop.store.is_new:
@@ -6657,7 +6658,7 @@ def get_given_options(arguments: Namespace) -> Json:
     if given.get("plan"):  # A copy of the directory must use its own plan.
         directory, name = os.path.split(given["plan"])
         path = Path(directory).resolve() / name
-        if path.is_relative_to(os.getcwd()):
+        if path.is_relative_to(getcwd()):
             given["plan"] = relpath(path)
     return given
 
@@ -6667,7 +6668,7 @@ def print_lines(*lines: LogLine) -> None:
 
 
 def reject_child_process() -> None:
-    if os.environ.get("PILOOP_RUN", "").startswith(get_directory_tag()):
+    if environ.get("PILOOP_RUN", "").startswith(get_directory_tag()):
         raise UsageError("A process that the loop started cannot control it. Use another shell.")
 
 
@@ -6680,9 +6681,8 @@ def is_same_plan(options: Options, given: Json) -> bool:
 def require_resumable(options: Options, given: Json, command: str) -> None:
     """Raise unless `command` with the options `given` may continue the stored loop."""
     program = get_program_command()
-    if "goal" in given or (
-        not is_same_plan(options, given) and (command == "run" or "plan" in given)
-    ):
+    has_plan = command == "run" or "plan" in given
+    if "goal" in given or (has_plan and not is_same_plan(options, given)):
         raise UsageError(
             f'A loop on "{shorten_text(options.goal or options.plan, 80)}" is paused here.'
             f" Continue it with `{program} resume`, without --plan or --goal, or end it with"
@@ -6764,7 +6764,7 @@ def detach_process() -> Callback:
     def release_terminal() -> None:
         flush_output()
         for descriptor in range(3):  # ssh returns only when these are closed.
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.dup2(os.open(devnull, os.O_RDWR), descriptor)
         os.write(writer, b"1")
 
     return release_terminal
@@ -7057,7 +7057,7 @@ def main() -> int:
     # Paths, arguments and the environment may contain non-ASCII text.
     if sys.getfilesystemencoding() != "utf-8":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    while os.open(os.devnull, os.O_RDWR) <= 2:  # After `>&-`, the next file would become stdout.
+    while os.open(devnull, os.O_RDWR) <= 2:  # After `>&-`, the next file would become stdout.
         pass
     words = sys.argv[1:]
     try:

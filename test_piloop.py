@@ -672,6 +672,11 @@ class TestPlanParsing:
             ("Future work - after the launch", "skipped"),
             ("Future work\u2014after the launch", "skipped"),
             ("Deferred / Future work", "skipped"),
+            ("Future work for v2", "skipped"),
+            ("Someday/Maybe", "skipped"),
+            ("Icebox items", "skipped"),
+            ("Future Work & Ideas", "skipped"),
+            ("Deferred / lazy loading", "open"),
             ("\U0001f6ab Out of scope \U0001f6ab", "skipped"),
         ],
     )
@@ -3554,7 +3559,7 @@ class TestCheckpoints:
         assert project.markers[2] == " "
         project.shell(find_restore_command(project.get_status()["evidence"]["text"]))
         assert project.read("old") == EARLIER_WORK
-        project.run_next_line(output, code=None)
+        assert not list_output_lines(project.run_next_line(output, code=None), "warn")
         assert project.markers[2] == "x"
 
     def test_files_deleted_without_a_git_command_can_be_restored_at_the_end(self, project):
@@ -3670,11 +3675,14 @@ class TestCheckpoints:
                 EXIT_BLOCKED,
             ),
             ([run_bash("mv first second; echo b >> second; git checkout -q old")], EXIT_SUCCESS),
-            ([write_file("second", "1\n" * 20 + "b"), run_bash("rm first")], EXIT_SUCCESS),
+            (
+                [write_file("second", "1\n" * 20 + "b"), run_bash("rm first; git checkout -q old")],
+                EXIT_SUCCESS,
+            ),
         ],
         ids=["cleaned", "moved", "rewritten under another name"],
     )
-    def test_similar_new_file_is_a_move_unless_written_after_a_discard(self, project, steps, code):
+    def test_similar_new_file_is_a_move_unless_git_clean_has_run(self, project, steps, code):
         project.prepare_repository(*steps, plan=ONE_TASK).write("first", "1\n" * 20 + "a")
         output = project.run("run", code=code)
         assert ("first" in "".join(list_output_lines(output, "warn"))) == (code == EXIT_BLOCKED)
@@ -3814,6 +3822,14 @@ class TestConfirmation:
         project.shell(edit)
         project.run("resume", "--max-iterations", 2)
         assert ("lib/new" in project.read_tree()) == is_committed
+
+    def test_goal_can_unignore_its_new_file_after_a_commit(self, project):
+        steps = write_file("lib/new", "code"), decide("complete"), run_bash("touch main")
+        steps += decide_continue(0), overwrite_gitignore()
+        project.prepare_repository(*steps, plan=None, files={".gitignore": "lib/\n"})
+        project.run("run", *GOAL, "--commit")
+        assert len(project.list_subjects()) == 2
+        assert "lib/new" in project.read_tree()
 
     def test_other_files_in_the_directory_of_a_new_ignored_file_can_be_unignored(self, project):
         steps = write_file("src/lib/util.py", ""), run_bash("touch src/lib/__init__.py")
@@ -4461,6 +4477,15 @@ class TestCommit:
         project.write(".pytest_cache/.gitignore", "*\n")
         project.run("run", "--commit")
         assert new_path in project.read_tree()
+
+    def test_ignored_file_stays_excluded_if_its_package_is_split(self, project):
+        files = {f"shop/{name}.py": name for name in "abcde"} | {".gitignore": "/shop/local.py\n"}
+        split = "mkdir config; mv shop/[ab].py shop/local.py config; mv shop store"
+        project.prepare_repository(run_bash(f"{split}; sed -i s/shop/store/ config/*"), files=files)
+        project.write("shop/local.py", "shop hunter2")
+        project.run("run", "--commit")
+        assert "config/a.py" in project.read_tree()
+        assert "hunter2" not in project.shell("git log -p")
 
     def test_directory_that_the_user_unignored_and_committed_is_not_excluded(self, project):
         step = run_bash("touch lib/new", when="Beta")
@@ -5169,6 +5194,12 @@ class TestReport:
         project.prepare(TWO_TASKS).run("run", "--max-iterations", 1, code=EXIT_LIMIT)
         project.run("resume", "--max-iterations", 2, "--check", "true")
         assert re.findall(r"(\w+): .*neither a check", project.run("report")) == ["Alpha"]
+
+    def test_reopened_task_that_changes_nothing_is_listed_for_inspection(self, project):
+        project.prepare_repository(plan=ONE_TASK).run("run", "--commit")
+        assert read_inspection_list(project) == ""
+        project.prepare(ONE_TASK, *complete_task()).run("resume")
+        assert "changed no file" in read_inspection_list(project)
 
     def test_failed_iteration_of_a_goal_is_listed_as_failed(self, project):
         project.prepare(None, decide("fail", "Impossible")).run("run", *GOAL, code=EXIT_FAILED)
