@@ -5047,7 +5047,7 @@ class AgentRun:
         own_restore = f"restore --source={self.controller.state.work_tree.base.tree[:12]}"
         if re.search(GIT_DISCARD_COMMAND, call.replace(own_restore, "")):
             self.record.ran_git_discard = True
-            self.record.ran_git_clean |= "git clean" in call
+            self.record.ran_git_clean |= " clean -" in call  # `git clean` requires an option.
             self.controller.store.save()
         timeout = get_number(arguments, "timeout")
         if not 0 < timeout <= self.options.iteration_timeout:  # Models often pass milliseconds.
@@ -5858,6 +5858,7 @@ class Loop(ABC):
         if loss and has_discarded_changes(self.attempts):
             self.state.pending_pauses.setdefault(Cause.FILES, []).append(str(loss))
         self.attempts = []
+        self.tree.task_paths = []
         self.store.advance_phase(CLOSED)
 
     def raise_pending_pause(self, cause: Cause, status: Status = Status.BLOCKED) -> None:
@@ -6145,7 +6146,6 @@ class PlanLoop(Loop):
         usage = f"{format_usage(sum_usage(self.attempts))} | total ${self.state.totals.cost:.2f}"
         if not record.is_completed:
             self.end_unfinished_task(plan)
-        self.tree.task_paths = []
         self.close_task()
         if record.is_completed:
             log("done", f"{get_subject(record.summary)} | {usage}{self.estimate_time_left(plan)}")

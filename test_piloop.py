@@ -3671,7 +3671,7 @@ class TestCheckpoints:
         "steps, code",
         [
             (
-                [run_bash("git clean -qf first"), write_file("second", "1\n" * 20 + "b")],
+                [run_bash("git -C . clean -qf first"), write_file("second", "1\n" * 20 + "b")],
                 EXIT_BLOCKED,
             ),
             ([run_bash("mv first second; echo b >> second; git checkout -q old")], EXIT_SUCCESS),
@@ -3823,13 +3823,16 @@ class TestConfirmation:
         project.run("resume", "--max-iterations", 2)
         assert ("lib/new" in project.read_tree()) == is_committed
 
-    def test_goal_can_unignore_its_new_file_after_a_commit(self, project):
-        steps = write_file("lib/new", "code"), decide("complete"), run_bash("touch main")
-        steps += decide_continue(0), overwrite_gitignore()
+    def test_ignored_file_of_a_goal_is_excluded_again_after_a_commit(self, project):
+        steps = write_file("lib/new", "key:"), decide("complete"), run_bash("touch main")
+        steps += decide_continue(9999), overwrite_gitignore()
         project.prepare_repository(*steps, plan=None, files={".gitignore": "lib/\n"})
-        project.run("run", *GOAL, "--commit")
-        assert len(project.list_subjects()) == 2
-        assert "lib/new" in project.read_tree()
+        process = project.start("run", *GOAL, "--commit")
+        project.wait_for_status("waiting")
+        project.write("lib/new", "key: hunter2")
+        project.run("steer", "Go")
+        assert "lib" in list_output_lines(project.finish(process), "warn")[-1]
+        assert project.read_tree().keys() == {".gitignore", "old", "main"}
 
     def test_other_files_in_the_directory_of_a_new_ignored_file_can_be_unignored(self, project):
         steps = write_file("src/lib/util.py", ""), run_bash("touch src/lib/__init__.py")
