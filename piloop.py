@@ -3417,7 +3417,8 @@ class Controller:
         if state.has_ended or (command in ("pause", "abort") and not state.is_running):
             condition = "has ended" if state.has_ended else "is already paused"
             raise UsageError(f"The loop {condition}. Its status is {state.exit.status}.")
-        is_iterating = state.is_running and state.record.is_active
+        # After a crash, the record is also active during the start-up validation.
+        is_iterating = self.store.is_active and state.record.is_active
         match command:
             case "stop":
                 self.request_exit(LoopExit(Status.STOPPED, "Stopped by the user."))

@@ -1701,6 +1701,15 @@ class TestControl:
         project.finish(process, EXIT_STOPPED)
         assert project.get_status()["status"] == "stopped"
 
+    def test_abort_during_the_validation_after_a_crash_has_no_effect(self, project):
+        project.prepare(ONE_TASK, run_bash(BARRIER)).kill_at_barrier("run")
+        (project.root / "reached").unlink()
+        process = project.start_until_barrier("resume", "--check", BARRIER)
+        project.run("abort")
+        project.release_barrier()
+        project.finish(process)
+        assert project.markers == ["x"]
+
     def test_stop_works_without_the_log_directory(self, project):
         project.prepare(TWO_TASKS).write("../logs/run")
         project.run("run", "--max-iterations", 1, "--log", "../logs/run", code=EXIT_LIMIT)
@@ -3318,10 +3327,9 @@ class TestWatchdog:
             "        os.remove('../armed')\n        raise KeyError('Injected')\n"
             "    return real_isfile(path)\nos.path.isfile = isfile"
         )
-        assert project.start("run", "--abort-grace", "1h").wait(60) == EXIT_CRASHED
-        status = project.get_status()
-        assert "KeyError: 'Injected'" in status["evidence"]["text"]
-        assert "piloop is ending this iteration" in Path(status["session"]).read_text()
+        assert project.start("run", "--debug", "--abort-grace", "1h").wait(60) == EXIT_CRASHED
+        assert "KeyError: 'Injected'" in project.get_status()["evidence"]["text"]
+        assert re.search(r"> .*extension_ui_response.*block\W+true", project.read(".piloop/log"))
         assert not (project.root / "executed").exists()
 
     def test_tool_arguments_of_an_unexpected_type_cause_no_error(self, project):
